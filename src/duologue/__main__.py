@@ -1,0 +1,5 @@
+import sys
+
+from duologue.cli import main
+
+sys.exit(main())

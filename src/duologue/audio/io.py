@@ -1,0 +1,114 @@
+"""Reading any audio file through FFmpeg (PyAV), and writing WAV."""
+
+import wave
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+import numpy as np
+import soxr
+
+from duologue.audio import SAMPLE_RATE_HZ
+from duologue.audio.samples import finite, to_int16
+from duologue.errors import DuologueError
+from duologue.files import StrPath, replacing
+
+AUDIO_SUFFIXES = frozenset(
+    ".3gp .aac .aif .aiff .amr .caf .flac .m4a .mka .mkv .mov .mp3 .mp4 .oga .ogg .opus .wav "  # noqa: SIM905
+    ".webm .wma".split()
+)
+_WAV_MAX_BYTES = 2**32 - 64
+# Formats whose header states the exact length, so that a shorter file must have been cut off.
+_EXACT_LENGTH = {"flac", "aiff", "mov,mp4,m4a,3gp,3g2,mj2"}
+_LENGTH_TOLERANCE_SECONDS = 0.25  # encoder padding
+
+
+def find_audio(folder: Path) -> list[Path]:
+    """Audio files below a folder, leaving out hidden ones such as macOS's `._` companions."""
+    found = (path for path in folder.rglob("[!.]*") if path.suffix.lower() in AUDIO_SUFFIXES)
+    return sorted(path for path in found if path.is_file())
+
+
+def _decode(path: StrPath) -> Iterator[tuple[np.ndarray, int]]:
+    """Mono blocks, each with its rate, which may change in mid-file."""
+    # The prefix keeps a name such as "10:30.wav" from being read as a protocol.
+    with av.open(f"file:{path}", metadata_errors="ignore") as container:
+        if not container.streams.audio:
+            raise DuologueError(f"{path} has no audio track.")
+        stream = container.streams.audio[0]
+        stated = float((stream.duration or 0) * (stream.time_base or 0))
+        seconds, shape = 0.0, None
+        for packet in container.demux(stream):
+            for frame in packet.decode():
+                if shape != (shape := (frame.format.name, frame.layout.name, frame.sample_rate)):
+                    to_float = av.AudioResampler("flt")  # changes the sample format only
+                for block in to_float.resample(frame):
+                    seconds += block.samples / block.sample_rate
+                    mono = finite(block.to_ndarray()).reshape(block.samples, -1).mean(1)
+                    yield mono, block.sample_rate
+        if container.format.name == "wav":
+            stated = _stated_wav_seconds(path, stream.bit_rate)
+        elif container.format.name not in _EXACT_LENGTH:
+            return
+        if seconds < stated - _LENGTH_TOLERANCE_SECONDS:
+            raise DuologueError(
+                f"{path} is truncated: it holds {seconds:.1f} of {stated:.1f} seconds."
+            )
+
+
+def _stated_wav_seconds(path: StrPath, bits_per_second: int | None) -> float:
+    """FFmpeg reports a WAV's length from what is there, so take it from the header's size."""
+    with open(path, "rb") as file:
+        size = int.from_bytes(file.read(8)[4:], "little")
+    streamed = size >= 0x7FFF_0000  # writers that cannot seek back put a huge size there
+    if streamed or not bits_per_second or Path(path).stat().st_size >= size:
+        return 0.0
+    return 8 * size / bits_per_second
+
+
+def stream_audio(path: StrPath) -> Iterator[np.ndarray]:
+    """A file as float32 mono blocks at 24 kHz, in flat memory."""
+    resampler, resampler_rate_hz = None, SAMPLE_RATE_HZ
+    nothing = np.zeros(0, np.float32)
+    try:
+        for block, rate_hz in _decode(path):
+            if rate_hz != resampler_rate_hz:
+                if resampler:
+                    yield resampler.resample_chunk(nothing, last=True)
+                resampler = soxr.ResampleStream(rate_hz, SAMPLE_RATE_HZ, 1)
+                resampler_rate_hz = rate_hz
+            yield resampler.resample_chunk(block) if resampler else block
+    except OSError as error:
+        raise DuologueError(f"Cannot read {path}: {error.strerror}.") from error
+    except av.FFmpegError as error:
+        raise DuologueError(f"{path} is not audio, or is damaged or truncated.") from error
+    if resampler:
+        yield resampler.resample_chunk(nothing, last=True)
+
+
+def read_audio(path: StrPath) -> np.ndarray:
+    """Any audio or video file as float32 mono at 24 kHz. Channels are averaged."""
+    return np.concatenate([np.zeros(0, np.float32), *stream_audio(path)])
+
+
+@contextmanager
+def wav_writer(path: StrPath, channels: int = 1) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yield a function that appends [samples] or [samples, channels] to a 16-bit WAV file."""
+    if Path(path).suffix.lower() != ".wav":
+        raise DuologueError(f"Audio is written as WAV; give {path} the extension .wav.")
+    with replacing(path) as scratch, wave.open(str(scratch), "wb") as file:
+        file.setparams((channels, 2, SAMPLE_RATE_HZ, 0, "NONE", ""))
+
+        def append(audio: np.ndarray) -> None:
+            if 2 * (channels * file.getnframes() + audio.size) > _WAV_MAX_BYTES:
+                raise DuologueError(f"{path} would pass WAV's limit of 4 GiB. Split the input.")
+            file.writeframesraw(to_int16(audio).tobytes())
+
+        yield append
+
+
+def write_audio(path: StrPath, audio: np.ndarray) -> None:
+    """Write [samples] or [samples, channels] at 24 kHz as a 16-bit WAV file."""
+    with wav_writer(path, 1 if audio.ndim == 1 else audio.shape[1]) as append:
+        append(audio)

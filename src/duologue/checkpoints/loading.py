@@ -1,0 +1,131 @@
+"""Filling a model from named tensors, packing each as it comes, with a cache of the result."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from duologue.errors import DuologueError
+from duologue.files import cache_folder, replacing
+from duologue.layers.linear import Linear
+from duologue.quantize import check_bits, pack_weight, quantize_
+
+Model = TypeVar("Model", bound=nn.Module)
+NamedTensors = Iterator[tuple[str, Tensor]]
+Device = str | torch.device
+
+_PACKAGE = Path(__file__).parent.parent
+_PACKING_SOURCES = (
+    "checkpoints/*.py",
+    "models/*.py",
+    "layers/*.py",
+    "kernels/packing.py",
+    "quantize.py",
+)
+
+
+def check_device(device: Device) -> None:
+    try:
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three
+        raise DuologueError(f'torch cannot use the device "{device}" here. Try "cpu".') from error
+
+
+def _cache_path(model: nn.Module, files: Sequence[Path], bits: int) -> Path:
+    """`what-version`: a new version of the same thing takes the old one's place."""
+    what = (bits, getattr(model, "config", None), [str(path.resolve()) for path in files])
+    code = [path for pattern in _PACKING_SOURCES for path in sorted(_PACKAGE.glob(pattern))]
+    version = hashlib.sha256(b"".join(path.read_bytes() for path in code))
+    version.update(
+        repr([(path.stat().st_size, path.stat().st_mtime_ns) for path in files]).encode()
+    )
+    name = f"{hashlib.sha256(repr(what).encode()).hexdigest()[:16]}-{version.hexdigest()[:16]}"
+    return cache_folder() / "weights" / f"{name}.safetensors"
+
+
+def _convert(
+    model: nn.Module, tensors: Iterable[tuple[str, Tensor]], bits: int | None, origin: Path
+) -> dict[str, Tensor]:
+    expected = model.state_dict()
+    converted = {}
+    for name, tensor in tensors:
+        if name not in expected or tensor.shape != expected[name].shape:
+            wanted = list(expected[name].shape) if name in expected else "no such tensor"
+            raise DuologueError(
+                f"In {origin}, {name} has shape {list(tensor.shape)}; "
+                f"the configuration calls for {wanted}."
+            )
+        path, _, leaf = name.rpartition(".")
+        owner = model.get_submodule(path)
+        if bits and isinstance(owner, Linear) and leaf == "weight":
+            converted[name] = pack_weight(owner, tensor, bits)
+        else:
+            # Embeddings are only looked up, so they stay as small as they were stored.
+            as_stored = bits and isinstance(owner, nn.Embedding)
+            dtype = tensor.dtype if as_stored else expected[name].dtype
+            converted[name] = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    if missing := expected.keys() - converted.keys():
+        raise DuologueError(f"{origin} lacks the tensor {min(missing)}.")
+    return converted
+
+
+def _assign(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    while tensors:
+        name, tensor = tensors.popitem()
+        path, _, leaf = name.rpartition(".")
+        owner = model.get_submodule(path)
+        if isinstance(getattr(owner, leaf), nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=tensor.is_floating_point())
+        setattr(owner, leaf, tensor)
+
+
+def _packed(
+    model: nn.Module, tensors: Callable[[], NamedTensors], files: Sequence[Path], bits: int
+) -> dict[str, Tensor]:
+    path = _cache_path(model, files, bits)
+    with contextlib.suppress(OSError, safetensors.SafetensorError):  # absent or damaged: rebuild
+        return safetensors.torch.load_file(path)
+    packed = _convert(model, tensors(), bits, files[0])
+    # A cache that cannot be written only costs time at the next start.
+    with contextlib.suppress(OSError, DuologueError, safetensors.SafetensorError):
+        for outdated in path.parent.glob(path.name.split("-")[0] + "-*"):
+            outdated.unlink()
+        with replacing(path) as scratch:
+            safetensors.torch.save_file(packed, scratch)
+    return packed
+
+
+def load_model(
+    build: Callable[[], Model],
+    tensors: Callable[[], NamedTensors],
+    files: Sequence[Path],
+    *,
+    bits: int | None,
+    device: Device = "cpu",
+) -> Model:
+    """`tensors` yields our names and reads `files`. With `bits=None` the model stays trainable."""
+    check_device(device)
+    with torch.device("meta"):
+        model = build()
+    if bits is None:
+        _assign(model, _convert(model, tensors(), None, files[0]))
+        return model.to(device)
+    check_bits(bits)
+    _assign(model, _packed(model, tensors, files, bits))
+    quantize_(model, bits, device)
+    return model
+
+
+def pair_up(weight: Tensor, head_size: int) -> Tensor:
+    """Reorder query or key rows from transformers' rotary halves to our adjacent pairs."""
+    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def stack_taps(weight: Tensor) -> Tensor:
+    """torch's Conv1d weight, [outputs, inputs, taps] -> ours"""
+    return weight.transpose(1, 2).flatten(1)

@@ -1,0 +1,41 @@
+"""The `duologue` command. Each module declares its options and imports the rest only to run."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from duologue.cli import prepare, train
+from duologue.errors import DuologueError
+
+_EXTRAS = {
+    "onnx": "train", "onnxruntime": "train", "scipy": "train",
+    "jiwer": "eval", "whisper_normalizer": "eval", "matplotlib": "eval",
+}  # fmt: skip
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "duologue", description="Voice AI that listens while it speaks."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (prepare, train):
+        module.add_commands(commands)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    try:
+        return options.run(options) or 0
+    except DuologueError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    except ModuleNotFoundError as error:
+        if (extra := _EXTRAS.get(error.name or "")) is None:
+            raise
+        message = f'This needs {error.name}. In your clone, run: pip install ".[{extra}]"'
+    except KeyboardInterrupt:
+        return 130
+    print(f"duologue: {message}", file=sys.stderr)
+    return 1

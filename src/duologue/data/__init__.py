@@ -1,0 +1,1 @@
+"""Training data: how it is made, stored and mixed."""

@@ -1,0 +1,83 @@
+"""Recordings that listening scenes are mixed from: words, utterances, noises, impulse responses."""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from duologue.audio.activity import speech_ticks
+from duologue.audio.io import read_audio
+from duologue.audio.samples import to_int16
+from duologue.data.shards import (
+    Record,
+    pack_text,
+    read_shard,
+    read_shards,
+    shard_paths,
+    unpack_text,
+)
+from duologue.errors import DuologueError
+
+_VALIDATION_SHARE = 16  # one speaker or recording in this many
+_TEACHER_SHARDS = 8  # enough for playback
+
+
+def clip_records(paths: Sequence[Path], *, speech: bool, speaker: str | None) -> Iterator[Record]:
+    """`speaker` is a pattern whose first group, found in a path, names the speaker or recording."""
+    for path in paths:
+        try:
+            audio = read_audio(path)
+        except DuologueError as error:
+            tqdm.write(f"Skipped: {error}")
+            continue
+        if not audio.any():
+            continue
+        match = re.search(speaker, path.as_posix()) if speaker else None
+        record = {
+            "audio": to_int16(audio * (0.9 / np.abs(audio).max())),
+            "speaker": pack_text(match.group(1) if match else ""),
+        }
+        if speech:
+            record["active"] = speech_ticks(audio)
+        if not speech or record["active"].any():
+            yield record
+
+
+def is_validation(record: Record) -> bool:
+    """Clips of unknown speakers always train, since they cannot be kept apart."""
+    speaker = unpack_text(record["speaker"])
+    return bool(speaker) and zlib.crc32(speaker.encode()) % _VALIDATION_SHARE == 0
+
+
+@dataclass(frozen=True)
+class Clips:
+    words: list[Record]
+    utterances: list[Record]
+    noises: list[Record]
+    responses: list[Record]
+    teacher: list[Record]
+
+
+def load_clips(corpus: Path) -> tuple[Clips, Clips]:
+    """Training and validation clips, from the folders that `duologue prepare` fills."""
+    kinds = []
+    for kind in ("words", "utterances", "noises", "responses"):
+        folders = sorted({path.parent for path in (corpus / kind).rglob("*.shard")})
+        kinds.append([record for f in folders or [corpus / kind] for record in read_shards(f)])
+    paths = shard_paths(corpus / "teacher")[:_TEACHER_SHARDS]
+    teacher = [record for path in paths for record in read_shard(path)]
+    for record in teacher:
+        record["active"] = speech_ticks(record["audio"].astype(np.float32))
+    teacher = [record for record in teacher if record["active"].any()]
+
+    def side(validation: bool) -> Clips:
+        # A kind with nothing on one side, such as impulse responses, serves both.
+        chosen = ([r for r in kind if is_validation(r) == validation] or kind for kind in kinds)
+        words, utterances, noises, responses = chosen
+        return Clips(words, utterances, noises, responses, teacher)
+
+    return side(False), side(True)

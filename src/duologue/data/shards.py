@@ -1,0 +1,83 @@
+"""Shards: files of records, each record a few named arrays of any length."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from duologue import stored
+from duologue.errors import DuologueError
+
+Record = dict[str, np.ndarray]
+Source = TypeVar("Source")
+
+
+def write_shard(path: Path, records: Sequence[Record], origin: str = "") -> None:
+    """Each field is stored end to end along its first axis, beside the records' lengths."""
+    arrays = {}
+    for name in records[0] if records else ():
+        arrays[name] = np.concatenate([record[name] for record in records])
+        arrays[f"{name}.lengths"] = np.array([len(record[name]) for record in records])
+    stored.write(path, "shard", arrays, origin=origin)
+
+
+def read_shard(path: Path) -> list[Record]:
+    arrays, _ = stored.read(path, "shard")
+    columns = {
+        name: np.split(array, np.cumsum(arrays[f"{name}.lengths"])[:-1])
+        for name, array in arrays.items()
+        if not name.endswith(".lengths")
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    if paths := sorted(folder.glob("*.shard")):
+        return paths
+    raise DuologueError(f"{folder} holds no shards. Make them with `duologue prepare`.")
+
+
+def read_shards(folder: Path) -> Iterator[Record]:
+    for path in shard_paths(folder):
+        yield from read_shard(path)
+
+
+def in_groups(items: Sequence[Source], size: int) -> list[Sequence[Source]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
+
+
+def fill_shards(
+    folder: Path,
+    sources: Sequence[Source],
+    make: Callable[[Source], Iterable[Record]],
+    settings: object,
+    rank: int = 0,
+    ranks: int = 1,
+) -> None:
+    """Write this rank's share of the shards, one for each source.
+
+    A shard is kept if it was made from the same source and settings, so a second run resumes.
+    """
+    if not 0 <= rank < ranks:
+        raise DuologueError(f"The rank is {rank}; it must be from 0 to {ranks - 1}.")
+    missing = []
+    for index in range(rank, len(sources), ranks):
+        path = folder / f"{index:05d}.shard"
+        origin = hashlib.sha256(repr((sources[index], settings)).encode()).hexdigest()[:16]
+        if not path.exists():
+            missing.append((path, sources[index], origin))
+        elif stored.read(path, "shard", arrays=False)[1].get("origin") != origin:
+            raise DuologueError(f"{path} was made from other input. Choose a new output folder.")
+    for path, source, origin in tqdm(missing, desc=folder.name, unit="shard"):
+        write_shard(path, list(make(source)), origin)
+
+
+def pack_text(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def unpack_text(array: np.ndarray) -> str:
+    return array.tobytes().decode()

@@ -1,0 +1,88 @@
+"""Speech with phoneme durations from a Piper voice, which the LSLM voice learns from."""
+
+import json
+import random
+from collections.abc import Iterator, Sequence
+
+import huggingface_hub
+import numpy as np
+import onnx
+import onnxruntime
+import soxr
+
+from duologue.audio import FRAME_SAMPLES, SAMPLE_RATE_HZ
+from duologue.audio.samples import to_int16
+from duologue.data.shards import Record, pack_text
+from duologue.text.pronounce import pronounce
+
+DEFAULT_TEACHER = "en_US-ljspeech-medium"
+_NOISE_SCALE = 0.3  # below Piper's default: a steadier teacher is easier to learn
+_HOP_SAMPLES = 256  # Piper's durations count these
+_TAIL_SAMPLES = FRAME_SAMPLES  # silence after each phrase, so that the last sound decays
+
+
+class Teacher:
+    def __init__(self, name: str = DEFAULT_TEACHER, *, threads: int = 1) -> None:
+        locale, speaker, quality = name.split("-")
+        file = f"{locale[:2]}/{locale}/{speaker}/{quality}/{name}.onnx"
+        model = onnx.load(huggingface_hub.hf_hub_download("rhasspy/piper-voices", file))
+        with open(
+            huggingface_hub.hf_hub_download("rhasspy/piper-voices", file + ".json"), "rb"
+        ) as f:
+            config = json.load(f)
+        self._ids = {symbol: ids[0] for symbol, ids in config["phoneme_id_map"].items()}
+        self._rate_hz = config["audio"]["sample_rate"]
+        # The graph's only Ceil rounds the durations; expose it as a second output.
+        (durations,) = (node.output[0] for node in model.graph.node if node.op_type == "Ceil")
+        model.graph.output.append(onnx.ValueInfoProto(name=durations))
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+    def can_say(self, phonemes: str) -> bool:
+        return all(symbol in self._ids for symbol in phonemes)
+
+    def say(self, phonemes: str) -> tuple[np.ndarray, np.ndarray]:
+        """-> audio in whole frames, and each phoneme's seconds, which add up to its length."""
+        # Piper wants a blank after every symbol but the last; its time goes to that symbol.
+        ids = [i for symbol in phonemes for i in (self._ids[symbol], self._ids["_"])][:-1]
+        inputs = {
+            "input": np.array([ids]),
+            "input_lengths": np.array([len(ids)]),
+            "scales": np.array([_NOISE_SCALE, 1, _NOISE_SCALE], np.float32),
+        }
+        audio, hops = self._session.run(None, inputs)
+        audio = soxr.resample(audio.ravel(), self._rate_hz, SAMPLE_RATE_HZ)
+        audio = np.pad(audio, (0, _TAIL_SAMPLES + -len(audio) % FRAME_SAMPLES))
+        seconds = np.append(hops, 0).reshape(-1, 2).sum(1) * _HOP_SAMPLES / self._rate_hz
+        seconds[-1] += len(audio) / SAMPLE_RATE_HZ - seconds.sum()
+        return audio, seconds.astype(np.float32)
+
+    def records(self, texts: Sequence[str]) -> Iterator[Record]:
+        for text in texts:
+            phrase = pronounce(text.split())
+            if phrase and self.can_say(phrase.phonemes):
+                audio, seconds = self.say(phrase.phonemes)
+                yield {
+                    "text": pack_text(text),
+                    "phonemes": pack_text(phrase.phonemes),
+                    "seconds": seconds,
+                    "audio": to_int16(audio),
+                }
+
+
+def vary(sentences: Sequence[str], seed: int = 0) -> list[str]:
+    """Shuffle sentences, and reshape some into what a chat model's phrases also look like."""
+    rng = random.Random(seed)
+    pending = rng.sample(list(sentences), len(sentences))
+    texts = []
+    while pending:
+        text, draw = pending.pop(), rng.random()
+        if draw < 0.08:  # a word or a few
+            text = " ".join(text.split()[-rng.randint(1, 3) :]).rstrip(".,") + rng.choice(".,!")
+        elif draw < 0.16:  # a clause that the next phrase completes
+            text = text.rstrip(".") + rng.choice(",,,:;")
+        elif draw < 0.36 and pending:  # a long sentence
+            text = text.rstrip(".") + rng.choice([", ", ", ", " ", " and "]) + pending.pop()
+        texts.append(text)
+    return texts

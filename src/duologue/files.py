@@ -1,0 +1,43 @@
+"""Where cached data lives, and writing that never leaves half a file."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+from duologue.errors import DuologueError
+
+StrPath = str | os.PathLike[str]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("DUOLOGUE_CACHE") or platformdirs.user_cache_dir("duologue"))
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only if the block finishes."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise DuologueError(f"Cannot write {path}: it exists and is not a regular file.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        scratch.touch()
+    except OSError as error:
+        raise DuologueError(f"Cannot write {path}: {error.strerror}.") from error
+    try:
+        yield scratch
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def read_text(path: StrPath) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DuologueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error

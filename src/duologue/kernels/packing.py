@@ -1,0 +1,89 @@
+"""The packed weight formats.
+
+Outputs are cut into panels of 64, each stored in the order in which the kernel reads it. At 32
+and 16 bits a panel is [inputs, 64] floats; narrow matrices use panels of 16 or 32. At 8 and 4
+bits it is one block for each group of 64 inputs: 64 float16 steps, 64 float16 lowest values, then
+unsigned levels as [16, 64 outputs, 4 inputs]. At 4 bits the second half of those levels lies in
+the high nibbles of the first. A weight is `lowest + level * step`.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+PANEL = 64
+GROUP = 64
+GROUP_HEADER_BYTES = 4 * PANEL
+_FLOATS = {32: torch.float32, 16: torch.float16}
+
+
+def group_bytes(bits: int) -> int:
+    return GROUP_HEADER_BYTES + GROUP * PANEL * bits // 8
+
+
+def panel_width(outputs: int, bits: int) -> int:
+    return PANEL if bits < 16 or outputs > 32 else 32 if outputs > 16 else 16
+
+
+def panel_bytes(outputs: int, inputs: int, bits: int) -> int:
+    if bits < 16:
+        return -(-inputs // GROUP) * group_bytes(bits)
+    return inputs * panel_width(outputs, bits) * bits // 8
+
+
+def _quantize(groups: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    """[..., GROUP] -> levels, and each group's step and lowest value."""
+    top = 2**bits - 1
+    smallest, largest = groups.aminmax(dim=-1, keepdim=True)
+    lowest = smallest.half()
+    step = ((largest - lowest) / top).half().clamp(min=2**-24)
+    return ((groups - lowest) / step).round_().clamp_(0, top).byte(), step, lowest
+
+
+def pack(weight: Tensor, bits: int) -> Tensor:
+    """[outputs, inputs] -> [panels, panel bytes]"""
+    outputs, inputs = weight.shape
+    width = panel_width(outputs, bits)
+    if bits >= 16:
+        padded = F.pad(weight.to(_FLOATS[bits]), (0, 0, 0, -outputs % width))
+        return (
+            padded.view(-1, width, inputs).transpose(1, 2).flatten(1).contiguous().view(torch.uint8)
+        )
+    return torch.cat([_pack_levels(rows, bits) for rows in weight.split(8 * PANEL)])
+
+
+def _pack_levels(weight: Tensor, bits: int) -> Tensor:
+    padded = F.pad(weight.float(), (0, -weight.shape[1] % GROUP, 0, -weight.shape[0] % PANEL))
+    groups = padded.unflatten(1, (-1, GROUP)).unflatten(0, (-1, PANEL)).transpose(1, 2)
+    levels, step, lowest = _quantize(groups, bits)  # [panels, groups, PANEL, ...]
+    if bits == 4:
+        levels = levels[..., : GROUP // 2] | levels[..., GROUP // 2 :] << 4
+    header = torch.cat([step, lowest], 2).flatten(2).contiguous().view(torch.uint8)
+    lines = levels.unflatten(-1, (-1, 4)).transpose(2, 3).flatten(2)
+    return torch.cat([header, lines], 2).flatten(1)
+
+
+def unpack(packed: Tensor, outputs: int, inputs: int, bits: int) -> Tensor:
+    """The float32 weights that `packed` stands for, on any device."""
+    if bits >= 16:
+        panels = packed.view(_FLOATS[bits]).unflatten(1, (inputs, -1))
+        return panels.transpose(1, 2).flatten(0, 1)[:outputs].float()
+    blocks = packed.unflatten(1, (-1, group_bytes(bits)))
+    step, lowest = blocks[..., :GROUP_HEADER_BYTES].view(torch.float16).float().chunk(2, -1)
+    levels = (
+        blocks[..., GROUP_HEADER_BYTES:].unflatten(-1, (-1, PANEL, 4)).transpose(2, 3).flatten(3)
+    )
+    if bits == 4:
+        levels = torch.cat([levels & 15, levels >> 4], -1)
+    groups = lowest[..., None] + levels * step[..., None]
+    return groups.transpose(1, 2).flatten(2).flatten(0, 1)[:outputs, :inputs]
+
+
+def gated_order(outputs: int) -> Tensor:
+    """An order for a gated matrix's rows that puts 32 gates and their values in each panel.
+
+    Padding rows repeat the last real one; the kernel does not store their results.
+    """
+    hidden = outputs // 2
+    gates = torch.arange(hidden + -hidden % (PANEL // 2)).clamp(max=hidden - 1).view(-1, PANEL // 2)
+    return torch.cat([gates, gates + hidden], 1).flatten()

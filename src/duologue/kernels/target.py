@@ -1,0 +1,55 @@
+"""What this processor can do, and where compiled kernels are kept."""
+
+import hashlib
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+import numba
+
+from duologue.files import cache_folder
+
+
+def _features() -> frozenset[str]:
+    listed = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
+    if listed is None:
+        if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+            return frozenset({"neon", "dotprod"})  # LLVM does not list them; every Apple chip does
+        listed = llvmlite.binding.get_host_cpu_features().flatten()
+    return frozenset(name[1:] for name in listed.split(",") if name.startswith("+"))
+
+
+FEATURES = _features()
+HAS_HALF = bool(FEATURES & {"f16c", "neon"})
+ACCUMULATORS = 24 if "avx512f" in FEATURES else 6  # 16-float vectors that stay in registers
+
+# Numba notices edits to a kernel's own file only, so the folder is named after all of them.
+_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+SOURCE_DIGEST = hashlib.sha256(_sources).hexdigest()[:16]
+
+
+def _cached(decorator: Callable[[Any], Any], function: Any) -> Any:
+    config: Any = numba.config
+    usual, config.CACHE_DIR = config.CACHE_DIR, str(cache_folder() / "kernels" / SOURCE_DIGEST)
+    try:
+        return decorator(function)
+    finally:
+        config.CACHE_DIR = usual
+
+
+def entry(function: Any) -> Any:
+    """Compile a function that Python calls. It releases the interpreter lock."""
+    return _cached(numba.njit(nogil=True, cache=True, error_model="numpy"), function)
+
+
+def task(function: Any) -> Any:
+    """Compile `function(job_address, index)` for the thread pool, which calls its `.address`."""
+    return _cached(numba.cfunc("void(int64, int64)", cache=True, error_model="numpy"), function)
+
+
+def helper(function: Any) -> Any:
+    """Compile a function that only kernels call."""
+    options: Any = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return numba.njit(**options)(function)

@@ -1,0 +1,86 @@
+"""Causal convolutions, each a `Linear` over stacked taps."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from duologue.layers.linear import Activation, Linear
+
+
+def _join(past: Tensor, x: Tensor, elu: bool) -> tuple[Tensor, Tensor]:
+    joined = torch.cat([past, F.elu(x) if elu else x], 1)
+    return joined, joined[:, x.shape[1] :]
+
+
+class Conv(nn.Module):
+    """[B, T, inputs] -> [B, T / stride * upsample, outputs]. T is a multiple of the stride.
+
+    A transposed convolution of stride s and kernel 2s is `taps=2, upsample=s`: each pair of inputs
+    makes s outputs. Weights are [upsample * outputs, taps * inputs], oldest tap first.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        taps: int,
+        *,
+        stride: int = 1,
+        upsample: int = 1,
+        elu_first: bool = False,
+        activation: Activation | None = None,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        self.inputs, self.outputs, self.taps = inputs, outputs, taps
+        self.stride, self.upsample, self.elu_first = stride, upsample, elu_first
+        # The narrow ones next to the waveform lose the most at 8 bits, and gain no speed.
+        min_bits = 8 if taps * inputs >= 384 else 16
+        self.linear = Linear(
+            taps * inputs, upsample * outputs, bias=bias, activation=activation, min_bits=min_bits
+        )
+        self.join: Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor]] = _join
+
+    def init_state(self, batch: int) -> Tensor:
+        shape = (batch, self.taps - self.stride, self.inputs)
+        return torch.zeros(shape, device=self.linear.weight.device)
+
+    def forward(self, x: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
+        batch, steps, channels = x.shape
+        joined, past = self.join(past, x, self.elu_first)
+        steps //= self.stride
+        windows = joined.as_strided(
+            (batch, steps, self.taps * channels), (joined.stride(0), self.stride * channels, 1)
+        )
+        y = self.linear(windows)
+        return (y if self.upsample == 1 else y.view(batch, -1, self.outputs)), past
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, channels: int, hidden: int, taps: int) -> None:
+        super().__init__()
+        self.conv = Conv(channels, hidden, taps, elu_first=True, activation="elu")
+        self.out = Linear(hidden, channels, bias=True, min_bits=16)
+
+    def init_state(self, batch: int) -> Tensor:
+        return self.conv.init_state(batch)
+
+    def forward(self, x: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, past = self.conv(x, past)
+        return self.out(hidden, x), past
+
+
+class ConvStack(nn.ModuleList):
+    """Convolutions and residual blocks, one after another."""
+
+    def init_state(self, batch: int) -> list[Tensor]:
+        return [layer.init_state(batch) for layer in self]  # type: ignore[operator]
+
+    def forward(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        following = []
+        for layer, past in zip(self, state, strict=True):
+            x, past = layer(x, past)
+            following.append(past)
+        return x, following

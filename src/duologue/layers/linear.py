@@ -1,0 +1,103 @@
+"""The one matrix product under every model, with the small steps that a kernel fuses into it."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+Activation = Literal["gelu", "elu", "gated_silu"]
+NormKind = Literal["layer", "rms"]
+
+
+class Norm(nn.Module):
+    def __init__(self, kind: NormKind, width: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width)) if kind == "layer" else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return F.rms_norm(x.float(), self.weight.shape, self.weight, self.eps)
+        return F.layer_norm(x.float(), self.weight.shape, self.weight, self.bias, self.eps)
+
+
+class Linear(nn.Module):
+    """[B, T, inputs] -> residual + scale * activation(norm(x) @ weight.T + bias)
+
+    `duologue.quantize` replaces `weight` with packed bytes and sets `kernel`, or `unpack` on a
+    device that has no kernel.
+    """
+
+    weight: Tensor
+    kernel: Callable[[Tensor, Tensor | None], Tensor] | None = None
+    unpack: Callable[[Tensor], Tensor] | None = None
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool = False,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        scale: float | None = None,
+        min_bits: int = 4,
+    ) -> None:
+        """A gated layer has `2 * outputs` rows: gates, then values. It has no bias."""
+        super().__init__()
+        self.inputs, self.outputs = inputs, outputs
+        self.norm, self.activation, self.min_bits = norm, activation, min_bits
+        rows = 2 * outputs if activation == "gated_silu" else outputs
+        self.weight = nn.Parameter(torch.empty(rows, inputs))
+        if not self.weight.is_meta:
+            nn.init.uniform_(self.weight, -(inputs**-0.5), inputs**-0.5)
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+        self.scale = None if scale is None else nn.Parameter(torch.full((outputs,), scale))
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.kernel is not None:
+            return self.kernel(x, residual)
+        weight = self.weight if self.unpack is None else self.unpack(self.weight)
+        if self.norm is not None:
+            x = self.norm(x)
+        if weight.dtype == torch.float32:
+            y = F.linear(x, weight, self.bias)
+        else:
+            y = F.linear(x.to(weight.dtype), weight).float()
+            y = y if self.bias is None else y + self.bias
+        if self.activation == "gated_silu":
+            gate, value = y.chunk(2, -1)
+            y = F.silu(gate) * value
+        elif self.activation is not None:
+            y = F.gelu(y) if self.activation == "gelu" else F.elu(y)
+        if self.scale is not None:
+            y = y * self.scale
+        return y if residual is None else residual + y
+
+
+class SteppedLinear(nn.Module):
+    """Other weights at each time step, as in the depth transformer."""
+
+    def __init__(self, schedule: Sequence[int], make: Callable[[], Linear]) -> None:
+        """`schedule[step]` is the weight set that a step uses."""
+        super().__init__()
+        sets = [make() for _ in range(max(schedule) + 1)]
+        self.sets = nn.ModuleList(sets)
+        self._by_step = [sets[index] for index in schedule]
+
+    def forward(self, x: Tensor, residual: Tensor | None = None, first_step: int = 0) -> Tensor:
+        if x.shape[1] == 1:
+            return self._by_step[first_step](x, residual)
+        steps = enumerate(x.split(1, 1), first_step)
+        y = torch.cat([self._by_step[step](piece) for step, piece in steps], 1)
+        return y if residual is None else residual + y
+
+
+def argmax(scores: Tensor) -> Tensor:
+    """Over the last axis. On a CPU, NumPy's is ten times as fast as torch's."""
+    if scores.is_cpu and scores.dtype == torch.float32 and not torch.compiler.is_compiling():
+        return torch.as_tensor(scores.detach().numpy().argmax(-1))
+    return scores.argmax(-1)

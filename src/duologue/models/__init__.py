@@ -1,0 +1,1 @@
+"""The models, each defined once, for training, files and streams alike."""

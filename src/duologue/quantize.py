@@ -1,0 +1,136 @@
+"""Turn a trainable model into a fast one by changing what runs under its layers."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from duologue.errors import DuologueError
+from duologue.kernels import attention as attention_kernel
+from duologue.kernels import packing
+from duologue.kernels.emit import LANES
+from duologue.kernels.join import join
+from duologue.kernels.linear import MatrixKernel
+from duologue.layers.attention import Attention, Clock, Ring
+from duologue.layers.convolution import Conv
+from duologue.layers.linear import Linear
+
+BITS = (32, 16, 8, 4)
+
+
+class KernelAttention(Attention):
+    def __init__(self, plain: Attention, bits: int) -> None:
+        super().__init__(plain.heads, plain.kv_heads, plain.head_size, plain.context, plain.causal)
+        self.bits = max(bits, 16)
+
+    def new_ring(self, batch: int, slots: int, device: torch.device) -> Ring:
+        return Ring(
+            *attention_kernel.new_ring(batch, self.kv_heads, slots, self.head_size, self.bits)
+        )
+
+    def forward(self, qkv: Tensor, clock: Clock, ring: Ring | None) -> Tensor:
+        context = self.context
+        if ring is None:
+            if clock.visible is not None:
+                return super().forward(qkv, clock, ring)
+            batch, steps, _ = qkv.shape
+            context = min(context, steps) if self.causal else steps
+            ring = self.new_ring(batch, steps + context if self.causal else steps, qkv.device)
+        return attention_kernel.attention(
+            qkv, *ring, clock.position, clock.turns, self.heads, context, self.causal
+        )
+
+    def remember(self, kv: Tensor) -> Ring:
+        ring = self.new_ring(len(kv), kv.shape[1], kv.device)
+        start = torch.zeros(len(kv), dtype=torch.long)
+        attention_kernel.attention(kv, *ring, start, None, 0, kv.shape[1], False)
+        return ring
+
+    def recall(self, queries: Tensor, memory: Ring, length: int) -> Tensor:
+        start = torch.zeros(len(queries), dtype=torch.long)
+        return attention_kernel.attention(queries, *memory, start, None, self.heads, length, False)
+
+
+def check_bits(bits: int) -> None:
+    if bits not in BITS:
+        raise DuologueError(f"bits is {bits!r}; it must be 32, 16, 8 or 4.")
+
+
+def _gated(layer: Linear) -> bool:
+    return layer.activation == "gated_silu"
+
+
+def pack_weight(layer: Linear, weight: Tensor, bits: int) -> Tensor:
+    """`layer`'s weight as bytes, at `bits` or at the least that the layer tolerates."""
+    ordered = weight[packing.gated_order(len(weight))] if _gated(layer) else weight
+    return packing.pack(ordered.detach(), max(bits, layer.min_bits))
+
+
+def unpack_weight(layer: Linear, bits: int, packed: Tensor) -> Tensor:
+    bits = max(bits, layer.min_bits)
+    if not _gated(layer):
+        return packing.unpack(packed, layer.outputs, layer.inputs, bits)
+    panels = packing.unpack(packed, len(packed) * packing.PANEL, layer.inputs, bits)
+    halves = panels.unflatten(0, (len(packed), 2, -1)).transpose(0, 1).flatten(1, 2)
+    return halves[:, : layer.outputs].flatten(0, 1)
+
+
+def _set_weight(layer: Linear, weight: Tensor) -> None:
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+
+
+def _use_kernels(model: nn.Module, layers: list[Linear], bits: int) -> None:
+    # One allocation gets huge pages, and keeps weights in the order in which they are read.
+    arena = torch.from_numpy(np.empty(sum(layer.weight.numel() + 64 for layer in layers), np.uint8))
+    used = 0
+    for layer in layers:
+        used += -(arena.data_ptr() + used) % 64
+        place = arena[used : used + layer.weight.numel()].view_as(layer.weight)
+        _set_weight(layer, place.copy_(layer.weight))
+        used += place.numel()
+        norm = layer.norm
+        layer.kernel = MatrixKernel(
+            place,
+            inputs=layer.inputs,
+            outputs=layer.outputs,
+            bits=max(bits, layer.min_bits),
+            activation=layer.activation,
+            bias=layer.bias,
+            scale=layer.scale,
+            norm_gain=norm and norm.weight,
+            norm_shift=norm and norm.bias,
+            norm_eps=norm.eps if norm else 0.0,
+        )
+    for module in list(model.modules()):
+        if isinstance(module, Conv):
+            module.join = join
+        for name, child in module.named_children():
+            if type(child) is Attention and child.head_size % LANES == 0:
+                setattr(module, name, KernelAttention(child, bits))
+
+
+def quantize_(
+    model: nn.Module, bits: int, device: str | torch.device = "cpu", *, kernels: bool = True
+) -> None:
+    """Pack the `Linear` weights that are not packed yet, and move the model for good.
+
+    A CPU gets the kernels. Other devices, or `kernels=False`, get plain torch: float weights at
+    32 and 16 bits, and weights unpacked for each call at 8 and 4.
+    """
+    check_bits(bits)
+    model.requires_grad_(False).eval()
+    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    for layer in layers:
+        if layer.weight.is_floating_point():
+            _set_weight(layer, pack_weight(layer, layer.weight, bits))
+    if kernels and torch.device(device).type == "cpu":
+        _use_kernels(model, layers, bits)
+        return
+    for layer in layers:
+        if (stored := max(bits, layer.min_bits)) < 16:
+            layer.unpack = partial(unpack_weight, layer, bits)
+        else:
+            weight = unpack_weight(layer, bits, layer.weight)
+            _set_weight(layer, weight.half() if stored == 16 else weight)
+    model.to(device)

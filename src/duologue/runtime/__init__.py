@@ -1,0 +1,1 @@
+"""Running models on live streams: sessions, sampling, the engine and the agents."""

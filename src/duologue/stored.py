@@ -1,0 +1,44 @@
+"""Every file that Duologue writes for later use: safetensors, with a kind and a version."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from duologue.errors import DuologueError
+from duologue.files import StrPath, replacing
+
+# Raise a kind's version when its layout changes, and migrate older files in `read`.
+VERSIONS = {"checkpoint": 1, "codes": 1, "shard": 1}
+
+
+def write(path: StrPath, kind: str, arrays: Mapping[str, np.ndarray], **facts: Any) -> None:
+    header = {"kind": kind, "version": VERSIONS[kind], **facts}
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    with replacing(path) as scratch:
+        scratch.write_bytes(safetensors.numpy.save(contiguous, {"duologue": json.dumps(header)}))
+
+
+def read(
+    path: StrPath, kind: str, *, arrays: bool = True
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays and facts that `write` was given."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            facts = json.loads((file.metadata() or {}).get("duologue", "{}"))
+            if facts.pop("kind", None) != kind:
+                raise DuologueError(f"{path} is not a Duologue {kind} file.")
+            if (version := facts.pop("version")) > VERSIONS[kind]:
+                raise DuologueError(
+                    f"{path} has {kind} format {version}; this release reads up to "
+                    f"{VERSIONS[kind]}. Upgrade Duologue."
+                )
+            names = file.keys() if arrays else []
+            return {name: file.get_tensor(name) for name in names}, facts
+    except FileNotFoundError as error:
+        raise DuologueError(f"{path} does not exist.") from error
+    except safetensors.SafetensorError as error:
+        raise DuologueError(f"{path} is truncated, or is not a Duologue {kind} file.") from error

@@ -1,0 +1,1 @@
+"""Written text to phrases and phonemes."""
