@@ -1,0 +1,42 @@
+"""Duologue: voice AI that listens while it speaks."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from duologue.errors import DuologueError
+
+if TYPE_CHECKING:
+    from duologue.audio.io import read_audio, write_audio
+    from duologue.runtime.codec import load_codec
+    from duologue.runtime.compact import load
+    from duologue.runtime.listener import load_listener
+    from duologue.runtime.recognizer import load_recognizer
+    from duologue.runtime.voice import load_voice
+
+# Imported on first use: torch takes seconds to load, and only the voice may load espeak-ng.
+_MODULES = {
+    "load": "runtime.compact",
+    "load_codec": "runtime.codec",
+    "load_listener": "runtime.listener",
+    "load_recognizer": "runtime.recognizer",
+    "load_voice": "runtime.voice",
+    "read_audio": "audio.io",
+    "write_audio": "audio.io",
+}
+
+__all__ = [
+    "DuologueError",
+    "load",
+    "load_codec",
+    "load_listener",
+    "load_recognizer",
+    "load_voice",
+    "read_audio",
+    "write_audio",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'duologue' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"duologue.{_MODULES[name]}"), name)

@@ -36,8 +36,12 @@ def replacing(path: StrPath) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def read_text(path: StrPath) -> str:
+def decode_text(data: bytes, origin: StrPath) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise DuologueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        raise DuologueError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_text(path: StrPath) -> str:
+    return decode_text(Path(path).read_bytes(), path)

@@ -64,11 +64,11 @@ def _gated(layer: Linear) -> bool:
 def pack_weight(layer: Linear, weight: Tensor, bits: int) -> Tensor:
     """`layer`'s weight as bytes, at `bits` or at the least that the layer tolerates."""
     ordered = weight[packing.gated_order(len(weight))] if _gated(layer) else weight
-    return packing.pack(ordered.detach(), max(bits, layer.min_bits))
+    return packing.pack(ordered.detach(), layer.stored_bits(bits))
 
 
 def unpack_weight(layer: Linear, bits: int, packed: Tensor) -> Tensor:
-    bits = max(bits, layer.min_bits)
+    bits = layer.stored_bits(bits)
     if not _gated(layer):
         return packing.unpack(packed, layer.outputs, layer.inputs, bits)
     panels = packing.unpack(packed, len(packed) * packing.PANEL, layer.inputs, bits)
@@ -91,15 +91,15 @@ def _use_kernels(model: nn.Module, layers: list[Linear], bits: int) -> None:
         used += place.numel()
         norm = layer.norm
         layer.kernel = MatrixKernel(
-            place,
+            layer.weight,
             inputs=layer.inputs,
             outputs=layer.outputs,
-            bits=max(bits, layer.min_bits),
+            bits=layer.stored_bits(bits),
             activation=layer.activation,
             bias=layer.bias,
             scale=layer.scale,
-            norm_gain=norm and norm.weight,
-            norm_shift=norm and norm.bias,
+            norm_gain=norm.weight if norm else None,
+            norm_shift=norm.bias if norm else None,
             norm_eps=norm.eps if norm else 0.0,
         )
     for module in list(model.modules()):
@@ -128,7 +128,7 @@ def quantize_(
         _use_kernels(model, layers, bits)
         return
     for layer in layers:
-        if (stored := max(bits, layer.min_bits)) < 16:
+        if (stored := layer.stored_bits(bits)) < 16:
             layer.unpack = partial(unpack_weight, layer, bits)
         else:
             weight = unpack_weight(layer, bits, layer.weight)

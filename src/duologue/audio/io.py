@@ -24,10 +24,16 @@ _EXACT_LENGTH = {"flac", "aiff", "mov,mp4,m4a,3gp,3g2,mj2"}
 _LENGTH_TOLERANCE_SECONDS = 0.25  # encoder padding
 
 
-def find_audio(folder: Path) -> list[Path]:
-    """Audio files below a folder, leaving out hidden ones such as macOS's `._` companions."""
-    found = (path for path in folder.rglob("[!.]*") if path.suffix.lower() in AUDIO_SUFFIXES)
-    return sorted(path for path in found if path.is_file())
+def find_audio(path: Path) -> list[Path]:
+    """A file itself, or the audio below a folder. Hidden files, like macOS's `._`, are left out."""
+    if not path.exists():
+        raise DuologueError(f"{path} does not exist.")
+    if not path.is_dir():
+        return [path]
+    found = (file for file in path.rglob("[!.]*") if file.suffix.lower() in AUDIO_SUFFIXES)
+    if files := sorted(file for file in found if file.is_file()):
+        return files
+    raise DuologueError(f"{path} holds no audio files.")
 
 
 def _decode(path: StrPath) -> Iterator[tuple[np.ndarray, int]]:

@@ -1,12 +1,13 @@
 """Finding a model's folder, and reading the files in it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import safetensors
+import tokenizers
 from huggingface_hub import errors
 from torch import Tensor
 
@@ -79,6 +80,9 @@ class TensorFiles:
                 raise DuologueError(f"{path} is truncated or damaged. Fetch it again.") from error
             self._files.update(dict.fromkeys(file.keys(), file))
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
@@ -86,3 +90,11 @@ class TensorFiles:
         if name not in self._files:
             raise DuologueError(f"The weights in {self.folder} lack the tensor {name}.")
         return self._files[name].get_tensor(name)
+
+
+def read_tokenizer(folder: Path) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing more specific
+        raise DuologueError(f"Cannot read {path}: {error}.") from error

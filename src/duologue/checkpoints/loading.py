@@ -4,11 +4,12 @@ import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from duologue.errors import DuologueError
 from duologue.files import cache_folder, replacing
@@ -27,6 +28,15 @@ _PACKING_SOURCES = (
     "kernels/packing.py",
     "quantize.py",
 )
+
+
+class _SkipInitialization(TorchFunctionMode):
+    """Random values on the meta device make torch import its compiler, which takes a second."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 def check_device(device: Device) -> None:
@@ -110,7 +120,7 @@ def load_model(
 ) -> Model:
     """`tensors` yields our names and reads `files`. With `bits=None` the model stays trainable."""
     check_device(device)
-    with torch.device("meta"):
+    with torch.device("meta"), _SkipInitialization():
         model = build()
     if bits is None:
         _assign(model, _convert(model, tensors(), None, files[0]))

@@ -4,12 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from duologue.cli import prepare, train
+from duologue.cli import codec, measure, prepare, speech, talk, train
 from duologue.errors import DuologueError
 
 _EXTRAS = {
     "onnx": "train", "onnxruntime": "train", "scipy": "train",
-    "jiwer": "eval", "whisper_normalizer": "eval", "matplotlib": "eval",
+    "jiwer": "eval", "whisper_normalizer": "eval", "matplotlib": "plot",
 }  # fmt: skip
 
 
@@ -18,7 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
         "duologue", description="Voice AI that listens while it speaks."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (prepare, train):
+    for module in (talk, speech, codec, prepare, train, measure):
         module.add_commands(commands)
     return parser
 

@@ -1,7 +1,10 @@
 """Options that several commands share."""
 
 import argparse
+from pathlib import Path
 from typing import Any, TypeAlias
+
+from duologue.errors import DuologueError
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -40,3 +43,9 @@ def add_precision(parser: argparse.ArgumentParser, bits: int) -> None:
 
 def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
+
+
+def check_distinct(output: Path, *inputs: Path | None) -> None:
+    for path in inputs:
+        if path and path.exists() and output.exists() and path.samefile(output):
+            raise DuologueError(f"{output} is also an input. Choose another output.")

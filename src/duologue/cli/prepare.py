@@ -87,7 +87,7 @@ def _clips(options: argparse.Namespace) -> None:
     paths = find_audio(options.folder)
     paths = [p for p in paths if not (options.exclude and re.search(options.exclude, p.as_posix()))]
     if not paths:
-        raise DuologueError(f"{options.folder} holds no audio files.")
+        raise DuologueError(f"--exclude leaves out every file in {options.folder}.")
     make = partial(clip_records, speech=options.speech, speaker=options.speaker)
     groups = in_groups(paths, _RECORDS_PER_SHARD)
     fill_shards(options.output, groups, make, make.keywords, options.rank, options.ranks)

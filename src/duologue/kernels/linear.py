@@ -235,7 +235,7 @@ class MatrixKernel:
                 strict=True,
             )
         ]
-        matrix = _Matrix(
+        matrix = (  # a `_Matrix`
             packed.data_ptr(), bits, inputs, outputs, len(packed), width, size,
             ACTIVATIONS.index(activation),
             *(0 if vector is None else vector.data_ptr() for vector in vectors),

@@ -199,7 +199,10 @@ def stack(e: Emitter) -> Any:
     return e.ptrtoint(cgutils.alloca_once(e.builder, FLOATS, size=32), I64)
 
 
-@intrinsic
+_intrinsic: Any = intrinsic  # its stubs do not know that callers leave out the context
+
+
+@_intrinsic
 def address_of(_context: Any, record: Any) -> Any:
     """Put a named tuple on the stack, for other threads to `fetch`."""
 
@@ -209,7 +212,7 @@ def address_of(_context: Any, record: Any) -> Any:
     return int64(record), generate
 
 
-@intrinsic
+@_intrinsic
 def fetch(_context: Any, address: Any, like: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         return Emitter(builder).read(context.get_value_type(like), values[0])

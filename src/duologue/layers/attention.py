@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+_SHORT_STEPS = 256
+
 
 class Ring(NamedTuple):
     """Position p is in slot p % slots. The layout belongs to the attention that made the ring."""
@@ -54,6 +56,7 @@ class Attention(nn.Module):
         queries, keys, values = self._heads(qkv).split([self.heads, *[self.kv_heads] * 2], 1)
         queries, keys = _rotate(queries, clock.turns), _rotate(keys, clock.turns)
         steps = torch.arange(qkv.shape[1], device=qkv.device)
+        mask: Tensor | None
         if ring is not None:
             slots = ring.keys.shape[2]
             times = clock.position[:, None] + steps  # [B, T]
@@ -84,5 +87,12 @@ class Attention(nn.Module):
 
     def _mix(self, queries: Tensor, ring: Ring, mask: Tensor | None) -> Tensor:
         grouped = self.kv_heads != self.heads
-        mixed = F.scaled_dot_product_attention(queries, *ring, mask, enable_gqa=grouped)
+        short = ring.keys.shape[2] <= _SHORT_STEPS
+        if queries.requires_grad and queries.is_cpu and short and not grouped:
+            # On a CPU the fused kernel's backward pass takes three times as long as this.
+            scores = (queries * self.head_size**-0.5) @ ring.keys.mT
+            scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+            mixed = scores.softmax(-1) @ ring.values
+        else:
+            mixed = F.scaled_dot_product_attention(queries, *ring, mask, enable_gqa=grouped)
         return mixed.transpose(1, 2).flatten(2)

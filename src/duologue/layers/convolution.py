@@ -57,6 +57,11 @@ class Conv(nn.Module):
         y = self.linear(windows)
         return (y if self.upsample == 1 else y.view(batch, -1, self.outputs)), past
 
+    def centred(self, x: Tensor) -> Tensor:
+        """A whole sequence through an odd window that looks as far ahead as back. Stride 1."""
+        ahead = self.taps // 2
+        return self(F.pad(x, (0, 0, 0, ahead)), self.init_state(len(x)))[0][:, ahead:]
+
 
 class ResidualBlock(nn.Module):
     def __init__(self, channels: int, hidden: int, taps: int) -> None:

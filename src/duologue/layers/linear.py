@@ -32,6 +32,7 @@ class Linear(nn.Module):
     """
 
     weight: Tensor
+    avoids_float16 = False
     kernel: Callable[[Tensor, Tensor | None], Tensor] | None = None
     unpack: Callable[[Tensor], Tensor] | None = None
 
@@ -52,10 +53,14 @@ class Linear(nn.Module):
         self.norm, self.activation, self.min_bits = norm, activation, min_bits
         rows = 2 * outputs if activation == "gated_silu" else outputs
         self.weight = nn.Parameter(torch.empty(rows, inputs))
-        if not self.weight.is_meta:
-            nn.init.uniform_(self.weight, -(inputs**-0.5), inputs**-0.5)
+        nn.init.uniform_(self.weight, -(inputs**-0.5), inputs**-0.5)
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
         self.scale = None if scale is None else nn.Parameter(torch.full((outputs,), scale))
+
+    def stored_bits(self, bits: int) -> int:
+        """The precision of this layer in a model of `bits`."""
+        bits = max(bits, self.min_bits)
+        return 32 if bits == 16 and self.avoids_float16 else bits
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.kernel is not None:

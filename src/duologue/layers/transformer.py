@@ -106,6 +106,9 @@ class Transformer(nn.Module):
                 frequencies /= torch.tensor(config.rope_slowdown, device="cpu")
         self.register_buffer("frequencies", frequencies, persistent=False)
 
+    def block(self, index: int) -> Block:
+        return self._blocks[index]
+
     def init_state(self, batch: int) -> TransformerState:
         device = next(self.parameters()).device
         # With this many slots, neither a chunk nor a paused row overwrites a visible key.

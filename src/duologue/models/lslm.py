@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from duologue.audio import FRAME_SECONDS
 from duologue.layers.convolution import Conv
@@ -63,8 +62,7 @@ class PhonemeEncoder(nn.Module):
         x = self.embedding(phonemes).float()
         for conv in self.convolutions:
             assert isinstance(conv, Conv)
-            ahead = F.pad(x * real[..., None], (0, 0, 0, _TAPS // 2))  # centres the causal window
-            x = x + conv(ahead, conv.init_state(len(x)))[0][:, _TAPS // 2 :]
+            x = x + conv.centred(x * real[..., None])
         x, _ = self.transformer(x, visible=real if padded else None)
         log_seconds = self.duration(x)[..., 0].float() + torch.tensor(_TYPICAL_SECONDS).log()
         return self.features(x).float(), log_seconds

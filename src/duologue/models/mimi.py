@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from duologue.layers.convolution import Conv, ConvStack, ResidualBlock
+from duologue.layers.linear import Linear
 from duologue.layers.rvq import ResidualQuantizer
 from duologue.layers.transformer import Transformer, TransformerConfig, TransformerState
 
@@ -57,6 +58,11 @@ class Encoder(nn.Module):
         self.seanet.append(Conv(channels, width, 3, elu_first=True))
         self.transformer = Transformer(c.transformer)
         self.downsample = Conv(width, width, 4, stride=2, bias=False)
+        # These hold an eighth of the weights, and in float16 cause most of the changed codes.
+        for part in (*self.seanet[:-2], self.seanet[-1], self.downsample):
+            for layer in part.modules():
+                if isinstance(layer, Linear):
+                    layer.avoids_float16 = True
 
     def init_state(self, batch: int) -> EncoderState:
         parts = self.seanet, self.transformer, self.downsample

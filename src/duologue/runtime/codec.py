@@ -14,6 +14,7 @@ from duologue.checkpoints.mimi import PUBLISHED, load_mimi
 from duologue.errors import DuologueError
 from duologue.files import StrPath
 from duologue.models.mimi import DecoderState, EncoderState, Mimi
+from duologue.runtime.inference import inference
 
 # Frames through the model at once: enough to reuse each weight, few enough to stay in cache.
 CHUNK_FRAMES = 24
@@ -46,7 +47,7 @@ class CodecStream:
         """Codes [K, frames] -> 1,920 samples for each frame."""
         return self.decode_rows(self._codec.check_codes(codes)[None])[0]
 
-    @torch.inference_mode()
+    @inference
     def encode_rows(self, audio: np.ndarray) -> np.ndarray:
         """Checked whole frames, [rows, samples] -> [rows, K, frames]"""
         codec = self._codec
@@ -60,7 +61,7 @@ class CodecStream:
             codes[..., first : first + step] = made.cpu().numpy()
         return codes
 
-    @torch.inference_mode()
+    @inference
     def decode_rows(self, codes: np.ndarray) -> np.ndarray:
         """Checked codes, [rows, K, frames] -> [rows, samples]"""
         codec = self._codec

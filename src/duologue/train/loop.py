@@ -38,7 +38,8 @@ def step_rng(recipe: Recipe, step: int, validation: bool) -> np.random.Generator
 
 def _optimizers(model: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
     """Muon for the hidden matrices, where it needs far fewer steps; AdamW for the rest."""
-    matrices, others = [], []
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             hidden = parameter.ndim == 2 and min(parameter.shape) >= 16 and "embedding." not in name

@@ -1,0 +1,1 @@
+"""Measuring quality (`duologue eval`) and speed (`duologue bench`)."""

@@ -1,0 +1,48 @@
+"""A measurement's result: a table to read, and the same as JSON."""
+
+import json
+import os
+import platform
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+import torch
+
+from duologue.files import replacing
+
+REPORT_VERSION = 1
+Row = dict[str, Any]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "" if value is None else str(value)
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    rows: list[Row]
+    items: list[Row] = field(default_factory=list)  # one for each trial; in the JSON only
+
+    def table(self) -> str:
+        columns = list(dict.fromkeys(key for row in self.rows for key in row))
+        cells = [columns, *([_cell(row.get(key)) for key in columns] for row in self.rows)]
+        widths = [max(len(line[i]) for line in cells) for i in range(len(columns))]
+        cells.insert(1, ["-" * width for width in widths])
+        lines = (" | ".join(map(str.ljust, line, widths)) for line in cells)
+        return "\n".join(f"| {line} |" for line in lines)
+
+    def write(self, path: Path) -> None:
+        machine = {
+            "processor": llvmlite.binding.get_host_cpu_name(),
+            "cores": os.cpu_count(),
+            "system": platform.system(),
+            "torch": torch.__version__,
+        }
+        document = {"version": REPORT_VERSION, "machine": machine, **vars(self)}
+        with replacing(path) as scratch:
+            scratch.write_text(json.dumps(document, indent=1, ensure_ascii=False), "utf-8")

@@ -1,0 +1,133 @@
+"""The chat model that supplies `compact`'s words: a Llama-family model on our own transformer."""
+
+import operator
+from itertools import takewhile
+from collections.abc import Generator
+from datetime import datetime
+from pathlib import Path
+from typing import NoReturn, Protocol, TypedDict
+
+import jinja2
+import jinja2.sandbox
+import torch
+from tokenizers.decoders import DecodeStream
+
+from duologue.checkpoints.hub import model_folder, read_json, read_tokenizer
+from duologue.checkpoints.llama import load_llama
+from duologue.checkpoints.loading import Device
+from duologue.errors import DuologueError
+from duologue.files import StrPath, read_text
+from duologue.layers.linear import argmax
+from duologue.runtime.inference import inference
+
+MAX_REPLY_TOKENS = 200  # about a minute of speech
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+class Chat(Protocol):
+    """One conversation with a chat model."""
+
+    def prepare(self, messages: list[Message]) -> None:
+        """Get ready for a prompt that will begin with these messages."""
+
+    def reply(self, messages: list[Message]) -> Generator[str, None, None]:
+        """The reply, in pieces. Closing the generator stops the work."""
+
+
+class ChatModel(Protocol):
+    def conversation(self) -> Chat: ...
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _template(folder: Path, settings: dict[str, object]) -> jinja2.Template:
+    file = folder / "chat_template.jinja"
+    source = read_text(file) if file.exists() else settings.get("chat_template")
+    if not isinstance(source, str):
+        raise DuologueError(f"{folder} has no chat template. Use the model's Instruct version.")
+    # A template comes with the model, so it runs in the sandbox, as it does in `transformers`.
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    tokens = {
+        name: value["content"] if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token")
+    }
+    functions = {
+        "raise_exception": _refuse,
+        "strftime_now": lambda form: datetime.now().strftime(form),
+    }
+    return environment.from_string(source, tokens | functions)
+
+
+class LocalModel:
+    def __init__(self, source: StrPath, *, device: Device = "cpu", bits: int = 8) -> None:
+        needed = ("config.json", "tokenizer.json", "tokenizer_config.json")
+        folder = model_folder(source, needed, ("generation_config.json", "chat_template.jinja"))
+        self.model, self.device = load_llama(folder, bits=bits, device=device), device
+        self.tokenizer = read_tokenizer(folder)
+        self._template = _template(folder, read_json(folder / "tokenizer_config.json"))
+        self.stops: set[int] = set()
+        for path in (folder / "config.json", folder / "generation_config.json"):
+            ids = read_json(path).get("eos_token_id") if path.exists() else None
+            self.stops.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
+
+    def conversation(self) -> "LocalChat":
+        return LocalChat(self)
+
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """Tokens that leave room for a reply. The oldest exchanges go if they must."""
+        room = self.model.config.temporal.context - MAX_REPLY_TOKENS
+        messages = list(messages)
+        oldest = int(messages[0]["role"] == "system")
+        while True:
+            try:
+                text = self._template.render(messages=messages, add_generation_prompt=True)
+            except jinja2.TemplateError as error:
+                raise DuologueError(f"The model's chat template failed: {error}") from error
+            tokens = self.tokenizer.encode(text, add_special_tokens=False).ids
+            if len(tokens) <= room:
+                return tokens
+            if len(messages) < oldest + 3:
+                raise DuologueError(
+                    f"The prompt has {len(tokens)} tokens, and the chat model has room for {room}. "
+                    "Shorten the system prompt."
+                )
+            del messages[oldest : oldest + 2]
+
+
+class LocalChat:
+    """Greedy decoding. What a prompt shares with the last one is not computed again."""
+
+    def __init__(self, local: LocalModel) -> None:
+        self._local = local
+        self._state = local.model.temporal.init_state(1)
+        self._cached: list[int] = []
+
+    @inference
+    def _next_token(self, tokens: list[int]) -> int:
+        model, device = self._local.model, self._local.device
+        shared = sum(takewhile(bool, map(operator.eq, self._cached, tokens[:-1])))
+        # The ring never wraps here, so going back is only a matter of the position.
+        state = self._state._replace(position=torch.tensor([shared], device=device))
+        z, _ = model(torch.tensor(tokens[shared:], device=device)[None, :, None], state)
+        self._cached = list(tokens)
+        return int(argmax(model.head(z[:, -1:])))
+
+    def prepare(self, messages: list[Message]) -> None:
+        self._next_token(self._local.prompt([*messages, {"role": "user", "content": ""}]))
+
+    def reply(self, messages: list[Message]) -> Generator[str, None, None]:
+        tokens, decoder = self._local.prompt(messages), DecodeStream(skip_special_tokens=True)
+        for _ in range(MAX_REPLY_TOKENS):
+            tokens.append(self._next_token(tokens))
+            if tokens[-1] in self._local.stops:
+                return
+            yield decoder.step(self._local.tokenizer, tokens[-1]) or ""

@@ -1,0 +1,49 @@
+"""Files of Mimi codes, and converting whole audio files to and from them in flat memory."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from duologue import stored
+from duologue.audio import FRAME_SAMPLES
+from duologue.files import StrPath
+from duologue.runtime.codec import CHUNK_FRAMES, Codec
+
+SUFFIX = ".mimi"
+
+
+class Encoded(NamedTuple):
+    codes: np.ndarray  # [K, frames]
+    samples: int  # the audio's length before its last frame was filled up
+
+
+def write_codes(path: StrPath, encoded: Encoded) -> None:
+    stored.write(path, "codes", {"codes": encoded.codes.astype(np.int16)}, samples=encoded.samples)
+
+
+def read_codes(path: StrPath) -> Encoded:
+    arrays, facts = stored.read(path, "codes")
+    return Encoded(arrays["codes"].astype(np.int64), facts["samples"])
+
+
+def encode_blocks(codec: Codec, blocks: Iterable[np.ndarray]) -> Encoded:
+    stream, codes, samples = codec.stream(), [], 0
+    held: list[np.ndarray] = []
+    done = 0
+    for block in blocks:
+        held.append(block)
+        samples += len(block)
+        if samples - done >= 8 * CHUNK_FRAMES * FRAME_SAMPLES:  # small blocks would be slow
+            codes.append(stream.encode(np.concatenate(held)))
+            held, done = [], samples
+    filling = np.zeros(-samples % FRAME_SAMPLES, np.float32)
+    codes.append(stream.encode(np.concatenate([*held, filling])))
+    return Encoded(np.concatenate(codes, 1), samples)
+
+
+def decode_blocks(codec: Codec, encoded: Encoded) -> Iterator[np.ndarray]:
+    stream = codec.stream()
+    for first in range(0, encoded.codes.shape[1], CHUNK_FRAMES):
+        audio = stream.decode(encoded.codes[:, first : first + CHUNK_FRAMES])
+        yield audio[: encoded.samples - first * FRAME_SAMPLES]

@@ -1,0 +1,64 @@
+"""The engine: chunks of any length in, one frame out for each 80 ms, whatever the agent."""
+
+import time
+import weakref
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from duologue.audio import FRAME_SECONDS
+from duologue.audio.samples import Framer
+from duologue.runtime.results import Frame
+from duologue.runtime.session import Session
+
+_AHEAD_SECONDS, _MOST_AHEAD_SECONDS = 0.5, 1.0
+_FORGETTING = 0.97  # for each frame, so that a burst of buffered audio stops counting
+
+
+class Agent(Protocol):
+    """One side of one conversation."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether the user's turn is open, or an answer is on its way or being spoken."""
+
+    def step(self, mic: np.ndarray, may_wait: bool) -> Frame:
+        """Hear one frame. With `may_wait`, thinking takes no time on the stream's clock."""
+
+    def close(self) -> None: ...
+
+
+class Call(Session):
+    def __init__(self, agent: Agent, realtime: bool | None) -> None:
+        self._agent, self._realtime = agent, realtime
+        self._framer = Framer()
+        self._ahead_seconds = 0.0
+        self._last_step = time.monotonic()
+        self._close_agent = weakref.finalize(self, agent.close)
+
+    @property
+    def busy(self) -> bool:
+        """Feed silence while this is true to hear the rest of an answer."""
+        return self._agent.busy
+
+    def feed(self, chunk: ArrayLike) -> list[Frame]:
+        self._check_open()
+        return [self._step(mic) for mic in self._framer.push(chunk)]
+
+    def _step(self, mic: np.ndarray) -> Frame:
+        # Live audio must never wait for the thinker. A file must, or it would end unanswered.
+        now = time.monotonic()
+        gained = FRAME_SECONDS - (now - self._last_step)
+        ahead = self._ahead_seconds * _FORGETTING + gained
+        self._ahead_seconds = min(max(0.0, ahead), _MOST_AHEAD_SECONDS)
+        may_wait = (
+            self._ahead_seconds > _AHEAD_SECONDS if self._realtime is None else not self._realtime
+        )
+        frame = self._agent.step(mic, may_wait)
+        self._last_step = time.monotonic() if may_wait else now
+        return frame
+
+    def close(self) -> None:
+        super().close()
+        self._close_agent()

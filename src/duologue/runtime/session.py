@@ -1,0 +1,33 @@
+"""What every session has in common."""
+
+from typing import Self
+
+import numpy as np
+
+from duologue.errors import DuologueError
+
+
+class Session:
+    """One stream's state. Use it in a `with` block, from one thread at a time."""
+
+    _closed = False
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise DuologueError("This session is closed. Open another with `.session()`.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def seeded(seed: int | None) -> np.random.Generator:
+    """None draws a new seed."""
+    if seed is not None and seed < 0:
+        raise DuologueError(f"seed is {seed}; it must be 0 or more.")
+    return np.random.default_rng(seed)
