@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from duologue.kernels.packing import rotation
 from duologue.layers.convolution import Conv
 from duologue.layers.linear import Linear, Norm
 from duologue.layers.transformer import Transformer, TransformerConfig
@@ -59,12 +60,21 @@ def test_linear_equals_torch_on_the_stored_weights(name, bits):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_integer_products_are_exact_at_the_extremes(bits):
-    layer = Linear(128, 64).requires_grad_(False)
-    top = 2**bits - 1
-    layer.weight.copy_(torch.full((64, 128), top))[:, ::64] = 0
-    x = torch.tensor([127.0, -127.0])[None, :, None].expand(1, 2, 128)
-    assert torch.equal(packed(layer, bits)(x), layer(x))
+def test_integer_products_do_not_saturate(bits):
+    layer = Linear(64, 64).requires_grad_(False)
+    levels = torch.full((64, 64), 2.0**bits - 1)
+    levels[:, 0] = 0
+    layer.weight.copy_(levels @ rotation().T)
+    x = torch.tensor([127.0, -127.0])[None, :, None].expand(1, 2, 64) @ rotation().T
+    assert_close(packed(layer, bits)(x), layer(x))
+
+
+def test_an_outlier_does_not_drown_its_group():
+    layer, x = Linear(64, 64).requires_grad_(False), torch.randn(1, 50, 64)
+    x[..., 7] = 100
+    fast = packed(layer, 8)
+    layer.weight.data = unpack_weight(layer, 8, fast.weight)
+    assert (fast(x) - layer(x)).std() < 0.03  # plain rounding gives 0.13
 
 
 @pytest.mark.parametrize("bits", [32, 16, 8, 4])

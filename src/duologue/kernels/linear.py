@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba.core.types import int64, void
 from torch import Tensor
 
 from duologue.kernels import packing
 from duologue.kernels import vector as v
-from duologue.kernels.emit import LANES
+from duologue.kernels.emit import FLOATS, LANES, Emitter, instruction
 from duologue.kernels.packing import GROUP, PANEL
 from duologue.kernels.pool import parallel, shared_pool, thread_count
 from duologue.kernels.products import (
@@ -84,8 +85,28 @@ def _norm_terms(m: _Matrix, x: int) -> tuple[float, float]:
     return mean, 1 / np.sqrt(v.total(sums) / m.inputs + m.norm_eps)
 
 
+@instruction(void(int64))
+def _rotate_group(e: Emitter, address: Any) -> None:
+    """`packing.rotation`, in place, as butterflies: within each vector, then between them."""
+    vectors = []
+    for first in range(0, GROUP, LANES):
+        signs = [sign / GROUP**0.5 for sign in packing.SIGNS[first : first + LANES]]
+        x = e.fmul(e.read(FLOATS, address, 4 * first), FLOATS(signs))
+        for bit in (1, 2, 4, 8):
+            flips = FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
+            x = e.fma(x, flips, e.pick(x, [lane ^ bit for lane in range(LANES)]))
+        vectors.append(x)
+    for bit in (1, 2):
+        vectors = [
+            (e.fsub if i & bit else e.fadd)(vectors[i ^ bit], x) for i, x in enumerate(vectors)
+        ]
+    for i, x in enumerate(vectors):
+        e.write(x, address, 4 * LANES * i)
+
+
 @helper
 def _quantize_group(source: int, target: int) -> None:
+    _rotate_group(source)
     peak = v.splat(1e-30)
     for i in range(0, GROUP, LANES):
         peak = v.maximum(peak, v.absolute(v.load(source + 4 * i)))
@@ -187,7 +208,7 @@ def _linear(
     stride = groups * INPUT_GROUP_BYTES if m.bits < 16 else 4 * GROUP * groups + 64
     needed = m.bits < 16 or m.norm_gain != 0
     scratch = np.empty(rows * stride + 64 if needed else 0, np.uint8)
-    prepared = (np.int64(scratch.ctypes.data) + 63) & ~63 if needed else 0
+    prepared: Any = (np.int64(scratch.ctypes.data) + 63) & ~63 if needed else 0
     if needed:
         task_rows = -(-(2**13) // m.inputs)
         job = _Job(*common, prepared, stride, task_rows, 0)

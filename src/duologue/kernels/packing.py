@@ -5,7 +5,13 @@ and 16 bits a panel is [inputs, 64] floats; narrow matrices use panels of 16 or 
 bits it is one block for each group of 64 inputs: 64 float16 steps, 64 float16 lowest values, then
 unsigned levels as [16, 64 outputs, 4 inputs]. At 4 bits the second half of those levels lies in
 the high nibbles of the first. A weight is `lowest + level * step`.
+
+Before rounding, each group of weights, and later of inputs, is turned by the same orthogonal
+matrix: fixed signs, then a Hadamard transform. Products are unchanged, and an outlier is spread
+over its group instead of setting the step for all of it.
 """
+
+import functools
 
 import torch
 from torch import Tensor
@@ -15,6 +21,16 @@ PANEL = 64
 GROUP = 64
 GROUP_HEADER_BYTES = 4 * PANEL
 _FLOATS = {32: torch.float32, 16: torch.float16}
+
+
+SIGNS = [1 - 2 * (0x9E37_79B9_7F4A_7C15 >> bit & 1) for bit in range(GROUP)]  # any mixed pattern
+
+
+@functools.cache
+def rotation() -> Tensor:
+    """[GROUP, GROUP]; a group `x` becomes `x @ rotation()`."""
+    hadamard = [[(-1) ** (i & j).bit_count() for j in range(GROUP)] for i in range(GROUP)]
+    return torch.tensor(SIGNS)[:, None] * torch.tensor(hadamard) / GROUP**0.5
 
 
 def group_bytes(bits: int) -> int:
@@ -54,7 +70,8 @@ def pack(weight: Tensor, bits: int) -> Tensor:
 
 def _pack_levels(weight: Tensor, bits: int) -> Tensor:
     padded = F.pad(weight.float(), (0, -weight.shape[1] % GROUP, 0, -weight.shape[0] % PANEL))
-    groups = padded.unflatten(1, (-1, GROUP)).unflatten(0, (-1, PANEL)).transpose(1, 2)
+    turned = padded.unflatten(1, (-1, GROUP)) @ rotation()
+    groups = turned.unflatten(0, (-1, PANEL)).transpose(1, 2)
     levels, step, lowest = _quantize(groups, bits)  # [panels, groups, PANEL, ...]
     if bits == 4:
         levels = levels[..., : GROUP // 2] | levels[..., GROUP // 2 :] << 4
@@ -75,7 +92,7 @@ def unpack(packed: Tensor, outputs: int, inputs: int, bits: int) -> Tensor:
     )
     if bits == 4:
         levels = torch.cat([levels & 15, levels >> 4], -1)
-    groups = lowest[..., None] + levels * step[..., None]
+    groups = (lowest[..., None] + levels * step[..., None]) @ rotation().T.to(packed.device)
     return groups.transpose(1, 2).flatten(2).flatten(0, 1)[:outputs, :inputs]
 
 
