@@ -19,9 +19,9 @@ AUDIO_SUFFIXES = frozenset(
     ".webm .wma".split()
 )
 _WAV_MAX_BYTES = 2**32 - 64
-# Formats whose header states the exact length, so that a shorter file must have been cut off.
-_EXACT_LENGTH = {"flac", "aiff", "mov,mp4,m4a,3gp,3g2,mj2"}
-_LENGTH_TOLERANCE_SECONDS = 0.25  # encoder padding
+# Formats whose header states the length, and the seconds by which a whole file may fall short of
+# it. The others, such as MP3 and Ogg, are streams: any beginning of one is a valid file.
+_LENGTH_TOLERANCE = {"wav": 0.01, "flac": 0.01, "aiff": 0.01, "mov,mp4,m4a,3gp,3g2,mj2": 0.25}
 
 
 def find_audio(path: Path) -> list[Path]:
@@ -55,11 +55,9 @@ def _decode(path: StrPath) -> Iterator[tuple[np.ndarray, int]]:
                     yield mono, block.sample_rate
         if container.format.name == "wav":
             stated = _stated_wav_seconds(path, stream.bit_rate)
-        elif container.format.name not in _EXACT_LENGTH:
-            return
-        if seconds < stated - _LENGTH_TOLERANCE_SECONDS:
+        if seconds < stated - _LENGTH_TOLERANCE.get(container.format.name, stated):
             raise DuologueError(
-                f"{path} is truncated: it holds {seconds:.1f} of {stated:.1f} seconds."
+                f"{path} is truncated: it holds {seconds:.2f} of {stated:.2f} seconds."
             )
 
 

@@ -20,6 +20,7 @@ def add_commands(commands: Commands) -> None:
 
 def _train(options: argparse.Namespace) -> None:
     from duologue.checkpoints.loading import check_device
+    from duologue.checkpoints.own import FILE
     from duologue.train.listener import ListenerTask
     from duologue.train.loop import Task, read_state, train
     from duologue.train.recipe import load_recipe
@@ -28,10 +29,12 @@ def _train(options: argparse.Namespace) -> None:
     recipe = load_recipe(options.recipe)
     recipe = replace(recipe, steps=options.steps or recipe.steps)
     check_device(options.device)
-    read_state(options.output, recipe)  # refuses a wrong folder before the data is loaded
+    # This refuses a wrong folder before the data is loaded. A run keeps the model that it began.
+    resumes = read_state(options.output, recipe) and (options.output / FILE).exists()
+    start_from = str(options.output.resolve()) if resumes else options.start_from
     task: Task
     if recipe.task == "listener":
-        task = ListenerTask(recipe, options.data, options.start_from)
+        task = ListenerTask(recipe, options.data, start_from)
     else:
-        task = VoiceTask(recipe, options.data, options.start_from, options.listener)
+        task = VoiceTask(recipe, options.data, start_from, options.listener)
     train(task, recipe, options.output, options.device)

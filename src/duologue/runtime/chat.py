@@ -1,9 +1,9 @@
 """The chat model that supplies `compact`'s words: a Llama-family model on our own transformer."""
 
 import operator
-from itertools import takewhile
 from collections.abc import Generator
 from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn, Protocol, TypedDict
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from duologue.audio import FRAME_SAMPLES, SAMPLE_RATE_HZ
+from duologue.audio.activity import TICK_SAMPLES, runs, speech_ticks
 from duologue.audio.samples import as_samples, level_db
 from duologue.checkpoints.hub import model_folder, read_json, read_tokenizer
 from duologue.checkpoints.loading import Device
@@ -30,6 +31,7 @@ DEFAULT_RECOGNIZER = "openai/whisper-base"
 _WINDOW_SECONDS = 30
 _EARLIEST_CUT_SECONDS = 18
 _QUICK_WINDOW_SECONDS, _QUICK_MARGIN_SECONDS = 12, 4
+_LONG_PAUSE_SECONDS = 2
 _SILENT_DB = -80
 # Whisper's own rules (Radford et al., §4.5): what counts as no speech, and as a failed decoding.
 _NO_SPEECH, _UNLIKELY, _REPETITIVE = 0.6, -1.0, 2.4
@@ -80,7 +82,7 @@ class Recognizer:
     ) -> Iterator[Word]:
         """Audio of any length, in flat memory."""
         start = 0
-        for window in _windows(blocks):
+        for window in (piece for whole in _windows(blocks) for piece in _passages(whole)):
             yield from (
                 word.shifted(start / SAMPLE_RATE_HZ) for word in self._window(window, quick)
             )
@@ -166,6 +168,13 @@ class Recognizer:
             for text, (start, end) in zip(texts, spans, strict=True)
             if text
         ]
+
+
+def _passages(window: np.ndarray) -> list[np.ndarray]:
+    """Cut at long pauses, after which Whisper is apt to stop or to skip a passage."""
+    pauses = runs(speech_ticks(window)).ravel()[1:-1].reshape(-1, 2) * TICK_SAMPLES
+    long = _LONG_PAUSE_SECONDS * SAMPLE_RATE_HZ
+    return np.split(window, [end - long // 2 for start, end in pauses if end - start >= long])
 
 
 def _windows(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

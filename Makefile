@@ -1,0 +1,41 @@
+# Every target does its own set-up, in .venv, with the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: .venv/.demo
+	$(BIN)/duologue talk --input examples/conversation.opus --output out/demo.wav --realtime --timeline
+	@echo "Wrote out/demo.wav (left: model, right: user), out/demo.json and out/demo.png"
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -q
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# SPEECH is a recording, or a folder of them, with 30 s of speech or more.
+bench: .venv/.peers
+	$(BIN)/duologue bench codec "$(or $(SPEECH),$(error Run: make bench SPEECH=FILE_OR_FOLDER))"
+	$(BIN)/duologue bench parts "$(SPEECH)"
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[plot]"
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+# moshi's own pins conflict with ours, and it runs without them.
+.venv/.peers: .venv/.dev
+	$(INSTALL) einops sentencepiece rustymimi
+	$(INSTALL) --no-deps moshi
+	touch $@

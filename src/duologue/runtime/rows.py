@@ -1,0 +1,27 @@
+"""Pausing and resetting single rows of a batched state. Both keep every tensor's address."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def leaves(state: Any) -> Iterator[Tensor]:
+    if isinstance(state, Tensor):
+        yield state
+    elif state is not None:
+        for part in state:
+            yield from leaves(part)
+
+
+def commit(state: Any, updated: Any, live: Tensor) -> None:
+    """Take `updated` for the rows that are `live`, [B]. The others stay as they were."""
+    for old, new in zip(leaves(state), leaves(updated), strict=True):
+        if new is not old:  # rings are written in place, where a paused row cannot see it
+            old.copy_(torch.where(live.view(-1, *[1] * (old.ndim - 1)), new, old))
+
+
+def reset(state: Any, row: int) -> None:
+    for tensor in leaves(state):
+        tensor[row] = 0

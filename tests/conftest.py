@@ -1,0 +1,94 @@
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import duologue
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+EXAMPLE = Path(__file__).parent.parent / "examples" / "conversation.opus"
+SAMPLES = Path(__file__).parent / "samples"
+RATE = 24_000
+
+
+def silence(seconds):
+    return np.zeros(round(seconds * RATE), np.float32)
+
+
+def clip(audio, start, end):
+    return audio[round(start * RATE) : round(end * RATE)]
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := os.environ.get("DUOLOGUE_DATA")):
+        pytest.skip("DUOLOGUE_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def example():
+    """ "Tell me about the moon", at 0.5 s; an interruption, at 7 s; thanks, at 15 s."""
+    return duologue.read_audio(EXAMPLE)
+
+
+@pytest.fixture(scope="session")
+def codec():
+    return duologue.load_codec()
+
+
+@pytest.fixture(scope="session")
+def voice():
+    return duologue.load_voice()
+
+
+@pytest.fixture(scope="session")
+def recognizer():
+    return duologue.load_recognizer("openai/whisper-base.en")
+
+
+class ChatHandler(BaseHTTPRequestHandler):
+    """The two OpenAI endpoints that `--llm URL` uses."""
+
+    def respond(self, status, kind):
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.end_headers()
+
+    def do_GET(self):
+        self.respond(200 if self.path == "/v1/models" else 404, "application/json")
+        self.wfile.write(json.dumps({"data": [{"id": m} for m in self.server.models]}).encode())
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append({**body, "key": self.headers["Authorization"]})
+        self.server.gate.wait(30)
+        self.respond(self.server.status, "text/event-stream")
+        reply = self.server.reply
+        deltas = [{"role": "assistant"}, *({"content": c} for c in reply)]
+        chunks = [{"choices": [{"delta": delta}]} for delta in deltas] + [{"choices": []}]
+        events = [": keep-alive", *(f"data: {json.dumps(c)}" for c in chunks), "data: [DONE]"]
+        self.wfile.write("".join(f"{event}\n\n" for event in events).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def chat_server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), ChatHandler) as server:
+        server.models, server.requests, server.status, server.reply = ["only"], [], 200, "Yes."
+        server.gate = threading.Event()
+        server.gate.set()
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.gate.set()
+        server.shutdown()

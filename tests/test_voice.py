@@ -1,0 +1,124 @@
+import itertools
+
+import numpy as np
+import pytest
+from conftest import RATE, clip, silence
+
+import duologue
+from duologue import DuologueError
+from duologue.audio.io import find_audio
+from duologue.evaluate.barge_in import evaluate_barge_in
+from duologue.evaluate.scoring import word_error_percent
+from duologue.runtime.listener import TurnTracker
+from duologue.runtime.results import joined
+
+TEXT = "The morning train was late again, so we walked to the market and bought fresh bread."
+
+
+@pytest.fixture(scope="module")
+def listener():
+    return duologue.load_listener()
+
+
+@pytest.fixture(scope="module")
+def speech(voice):
+    return voice.speak(TEXT)
+
+
+def test_it_says_the_text_at_the_times_that_it_reports(speech, recognizer):
+    heard = recognizer.transcribe(speech.audio)
+    assert (joined(speech.words), speech.interrupted_at) == (TEXT, None)
+    assert word_error_percent([TEXT], [joined(heard)]) < 15
+    assert all(a.start < a.end <= b.start for a, b in itertools.pairwise(speech.words))
+    for word in ("train", "market"):
+        ours, theirs = (next(w for w in ws if w.text == word) for ws in (speech.words, heard))
+        assert ours.start == pytest.approx(theirs.start, abs=0.2)
+
+
+def test_seed_and_speed(voice, speech):
+    assert np.array_equal(voice.speak(TEXT).audio, speech.audio)
+    assert not np.array_equal(voice.speak(TEXT, seed=1).audio, speech.audio)
+    assert len(voice.speak(TEXT, speed=1.25).audio) == pytest.approx(
+        len(speech.audio) / 1.25, rel=0.05
+    )
+
+
+def test_it_stops_for_speech_and_lists_only_what_it_said(voice, speech, example):
+    mic = np.concatenate([silence(1.5), clip(example, 0.5, 2)])
+    mic[100] = np.nan
+    cut = voice.speak(TEXT, listen=mic)
+    assert 1.6 < cut.interrupted_at < 2.2
+    assert len(cut.audio) / RATE == pytest.approx(cut.interrupted_at, abs=0.01)
+    assert 3 <= len(cut.words) < len(speech.words)
+    assert TEXT.startswith(joined(cut.words))
+    assert cut.words[-1].end <= cut.interrupted_at
+
+
+@pytest.mark.parametrize("level", [0, 0.03])
+@pytest.mark.parametrize("samples", [0, 1, 1919, 1921, 120_000])
+def test_it_talks_through_silence_and_hiss(voice, samples, level):
+    said = voice.speak(
+        "Nothing here should stop it.", np.random.default_rng(0).normal(0, level, samples)
+    )
+    assert (len(said.words), said.interrupted_at) == (5, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no words"),
+        ("** 😀 ...", "no words"),
+        ("Say привет", "cannot read"),
+        ("a " * 60_000, "limit"),
+    ],
+    ids=["empty", "markup", "Cyrillic", "long"],
+)
+def test_text_that_cannot_be_spoken(voice, text, message):
+    with pytest.raises(DuologueError, match=message):
+        voice.speak(text)
+
+
+def test_real_words_stop_it_and_real_noise_does_not(voice, listener, real_data):
+    words = [duologue.read_audio(path) for path in find_audio(real_data / "words")[::20]]
+    noises = [duologue.read_audio(real_data / "noise" / "running_tap.opus")]
+    report = evaluate_barge_in(
+        voice, listener, ["The shop on the corner opens at nine."], words, noises, 0
+    )
+    assert min(row["F1"] for row in report.rows) >= 85
+
+
+def test_listener_events_do_not_depend_on_the_chunks(listener, example):
+    mic = clip(example, 0, 4)
+    with listener.session() as ears:
+        events = ears.feed(mic)
+    assert [event.type for event in events] == ["speech_started", "turn_ended"]
+    assert 0.6 < events[0].time < 1.1
+    assert 1.8 < events[1].time < 2.6
+    with listener.session() as ears:
+        assert [e for chunk in np.array_split(mic, 77) for e in ears.feed(chunk)] == events
+        with pytest.raises(DuologueError, match="same time"):
+            ears.feed(mic, mic[1:])
+    with pytest.raises(DuologueError, match="closed"):
+        ears.feed(mic)
+
+
+def test_listener_reports_speech_over_playback(listener, speech, example):
+    playback = clip(speech.audio, 0, 4)
+    with listener.session() as ears:
+        assert ears.feed(silence(4), playback) == []
+        events = ears.feed(clip(example, 0, 4), playback)
+    (interrupted,) = (event for event in events if event.type == "interrupted")
+    assert 4.6 < interrupted.time < 5.2
+
+
+def test_a_turn_survives_a_doubtful_pause_but_not_a_long_one():
+    speech, doubt, sure = [1, 1, 0], [0, 0, 0.3], [0, 0, 0.9]
+    tracker = TurnTracker()
+    frames = [speech] * 3 + [doubt] * 8 + [speech] + [sure] * 5 + [speech] + [doubt] * 20
+    events = [(e.type, round(e.time / 0.08)) for f in frames for e in tracker.step(f, False)]
+    assert events == [
+        ("speech_started", 1),
+        ("turn_ended", 15),
+        ("speech_started", 18),
+        ("turn_ended", 32),
+    ]
