@@ -7,7 +7,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(("page", "printed"), [("README.md", "Paris"), ("docs/python.md", "turn_ended")])
+@pytest.mark.parametrize(
+    ("page", "printed"), [("README.md", "Paris"), ("docs/python.md", "turn_ended")]
+)
 def test_python_examples_run(page, printed, tmp_path, monkeypatch, capsys):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)

@@ -156,3 +156,24 @@ def test_other_processors(cpu, features):
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("ring_bits", [32, 8])
+@pytest.mark.parametrize("kernels", [False, True])
+def test_pinned_steps_stay_in_view_as_if_just_before_the_window(kernels, ring_bits):
+    config = TransformerConfig(
+        width=32, layers=1, heads=2, kv_heads=1, hidden=8, context=100, chunk=7
+    )
+    model = randomized(Transformer(config))
+    fast = packed(model, 32, kernels=kernels)
+    x, pinned = torch.randn(3, 400, 32) * 3, [0, 5, 70]
+    state = fast.init_state(3, ring_bits)._replace(pinned=torch.tensor(pinned))
+    actual = fast(x, state)[0]
+    for row, count in enumerate(pinned):
+        for end in (3, 64, 100, 101, 129, 250, 400):
+            seen = torch.cat(
+                [x[row, : min(count, end)], x[row, max(count, end - 100 + count) : end]]
+            )
+            expected = model(seen[None])[0][0, -1]
+            error = relative_error(actual[row, end - 1] - seen[-1], expected - seen[-1])
+            assert error < (1e-4 if ring_bits == 32 else 0.02)

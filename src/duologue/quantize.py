@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from duologue.errors import DuologueError
-from duologue.kernels import attention as attention_kernel
 from duologue.kernels import packing
+from duologue.kernels.attention import attention, new_ring
 from duologue.kernels.emit import LANES
 from duologue.kernels.join import join
 from duologue.kernels.linear import MatrixKernel
@@ -20,14 +20,14 @@ BITS = (32, 16, 8, 4)
 
 
 class KernelAttention(Attention):
-    def __init__(self, plain: Attention, bits: int) -> None:
+    def __init__(self, plain: Attention) -> None:
         super().__init__(plain.heads, plain.kv_heads, plain.head_size, plain.context, plain.causal)
-        self.bits = max(bits, 16)
+        self.ring_bits = plain.ring_bits
 
-    def new_ring(self, batch: int, slots: int, device: torch.device) -> Ring:
-        return Ring(
-            *attention_kernel.new_ring(batch, self.kv_heads, slots, self.head_size, self.bits)
-        )
+    def new_ring(
+        self, batch: int, slots: int, device: torch.device, bits: int | None = None
+    ) -> Ring:
+        return Ring(*new_ring(batch, self.kv_heads, slots, self.head_size, bits or self.ring_bits))
 
     def forward(self, qkv: Tensor, clock: Clock, ring: Ring | None) -> Tensor:
         context = self.context
@@ -37,19 +37,19 @@ class KernelAttention(Attention):
             batch, steps, _ = qkv.shape
             context = min(context, steps) if self.causal else steps
             ring = self.new_ring(batch, steps + context if self.causal else steps, qkv.device)
-        return attention_kernel.attention(
-            qkv, *ring, clock.position, clock.turns, self.heads, context, self.causal
-        )
+        return attention(qkv, ring, clock, self.heads, context, self.causal)
 
     def remember(self, kv: Tensor) -> Ring:
         ring = self.new_ring(len(kv), kv.shape[1], kv.device)
-        start = torch.zeros(len(kv), dtype=torch.long)
-        attention_kernel.attention(kv, *ring, start, None, 0, kv.shape[1], False)
+        attention(kv, ring, _timeless(kv), 0, kv.shape[1], False)
         return ring
 
     def recall(self, queries: Tensor, memory: Ring, length: int) -> Tensor:
-        start = torch.zeros(len(queries), dtype=torch.long)
-        return attention_kernel.attention(queries, *memory, start, None, self.heads, length, False)
+        return attention(queries, memory, _timeless(queries), self.heads, length, False)
+
+
+def _timeless(x: Tensor) -> Clock:
+    return Clock(torch.zeros(len(x), dtype=torch.long), None)
 
 
 def check_bits(bits: int) -> None:
@@ -107,7 +107,7 @@ def _use_kernels(model: nn.Module, layers: list[Linear], bits: int) -> None:
             module.join = join
         for name, child in module.named_children():
             if type(child) is Attention and child.head_size % LANES == 0:
-                setattr(module, name, KernelAttention(child, bits))
+                setattr(module, name, KernelAttention(child))
 
 
 def quantize_(
@@ -124,6 +124,9 @@ def quantize_(
     for layer in layers:
         if layer.weight.is_floating_point():
             _set_weight(layer, pack_weight(layer, layer.weight, bits))
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.ring_bits = max(bits, 16)
     if kernels and torch.device(device).type == "cpu":
         _use_kernels(model, layers, bits)
         return

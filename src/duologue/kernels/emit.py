@@ -19,6 +19,7 @@ I8, I16, I32, I64, F32 = (
 )
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 HALF_BITS, HALVES = ir.VectorType(I16, LANES), ir.VectorType(ir.HalfType(), LANES)
+SMALL_INTS = ir.VectorType(I8, LANES)
 _HALF_TO_FLOAT_EXPONENT = 2.0**112  # the difference between the two formats' exponent biases
 
 
@@ -82,6 +83,14 @@ class Emitter:
         bits = self.shl(self.sext(self.read(HALF_BITS, address, offset), INTS), constant(INTS, 13))
         moved = self.bitcast(self.and_(bits, constant(INTS, ~0x7000_0000)), FLOATS)
         return self.fmul(moved, constant(FLOATS, _HALF_TO_FLOAT_EXPONENT))
+
+    def read_floats(self, bits: int, address: Any, offset: Any) -> Any:
+        """From float32, float16 or int8."""
+        if bits == 8:
+            return self.sitofp(self.read(SMALL_INTS, address, offset), FLOATS)
+        return (
+            self.read_halves(address, offset) if bits == 16 else self.read(FLOATS, address, offset)
+        )
 
     def to_halves(self, floats: Any) -> Any:
         if HAS_HALF:

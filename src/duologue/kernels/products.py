@@ -63,7 +63,7 @@ def _write_sums(e: Emitter, slots: dict[tuple[int, int], Any], sums: Any, stride
 @instruction(void(*[int64] * 11))
 def _float_product(e: Emitter, *arguments: Any) -> None:
     *shape, inputs, weights, weights_stride, depth, sums, sums_stride, ahead, ahead_step = arguments
-    for bits, tiles, rows in _cases(e, shape, (16, 32), (1, 2, 4), range(1, FLOAT_ROWS + 1)):
+    for bits, tiles, rows in _cases(e, shape, (8, 16, 32), (1, 2, 4), range(1, FLOAT_ROWS + 1)):
         starts = [e.read(I64, inputs, 8 * row) for row in range(rows)]
         for run in _tile_runs(tiles, rows):
             slots = {(row, tile): e.variable(FLOATS(None)) for row in range(rows) for tile in run}
@@ -72,10 +72,7 @@ def _float_product(e: Emitter, *arguments: Any) -> None:
                 for offset in range(0, tiles * LANES * bits // 8, 64):
                     e.prefetch(ahead, e.at(wanted, offset))
                 offsets = {tile: e.at(line, tile * LANES * bits // 8) for tile in run}
-                columns = {
-                    tile: e.read_halves(weights, at) if bits == 16 else e.read(FLOATS, weights, at)
-                    for tile, at in offsets.items()
-                }
+                columns = {tile: e.read_floats(bits, weights, at) for tile, at in offsets.items()}
                 for row, start in enumerate(starts):
                     x = e.splat(e.read(F32, start, e.mul(loop.index, I64(4))))
                     for tile in run:

@@ -11,12 +11,11 @@ from numba.extending import intrinsic, models, overload, register_model
 from duologue.kernels.emit import (
     F32,
     FLOATS,
-    I8,
-    I16,
     I32,
     I64,
     INTS,
     LANES,
+    SMALL_INTS,
     Emitter,
     constant,
     instruction,
@@ -79,18 +78,20 @@ store = instruction(void(int64, Vector))(lambda e, address, v: e.write(v, addres
 load_int = instruction(int64(int64))(lambda e, address: e.read(I64, address))
 store_int = instruction(void(int64, int64))(lambda e, address, n: e.write(n, address))
 store_float = instruction(void(int64, float32))(lambda e, address, x: e.write(x, address))
-store_halves = instruction(void(int64, Vector))(lambda e, at, v: e.write(e.to_halves(v), at))
-prefetch = instruction(void(int64))(Emitter.prefetch)
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
 
-@instruction(void(int64, int64, Vector, types.boolean))
-def scatter(e: Emitter, address: Any, stride_bytes: Any, vector: Any, as_halves: Any) -> None:
-    with e.if_else(as_halves) as branches:
-        for branch, kind in zip(branches, (I16, F32), strict=True):
-            with branch:
-                lanes = e.to_halves(vector) if kind is I16 else vector
-                for i in range(LANES):
-                    e.write(e.extract_element(lanes, I32(i)), address, e.mul(stride_bytes, I64(i)))
+def _to_bytes(e: Emitter, vector: Any) -> Any:
+    return e.trunc(e.bitcast(e.fadd(vector, constant(FLOATS, _ROUNDER)), INTS), SMALL_INTS)
+
+
+@instruction(void(int64, int64, Vector, int64))
+def scatter(e: Emitter, address: Any, stride_bytes: Any, vector: Any, bits: Any) -> None:
+    """Store each lane `stride_bytes` after the last, as float32, float16 or int8."""
+    for size, lanes in ((32, vector), (16, e.to_halves(vector)), (8, _to_bytes(e, vector))):
+        with e.if_then(e.icmp_signed("==", bits, I64(size))):
+            for i in range(LANES):
+                e.write(e.extract_element(lanes, I32(i)), address, e.mul(stride_bytes, I64(i)))
 
 
 @instruction(Vector(int64, int64))
@@ -145,15 +146,12 @@ def turn_pairs(e: Emitter, vector: Any, turns: Any) -> Any:
     return e.fma(vector, cosines, e.fmul(e.pick(vector, [i ^ 1 for i in range(LANES)]), sines))
 
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
-
-
 @instruction(Vector(int64, Vector))
 def store_bytes(e: Emitter, address: Any, vector: Any) -> Any:
     """Round to int8 and store; returns the rounded values."""
-    shifted = e.fadd(vector, constant(FLOATS, _ROUNDER))
-    e.write(e.trunc(e.bitcast(shifted, INTS), type(INTS)(I8, LANES)), address)
-    return e.fsub(shifted, constant(FLOATS, _ROUNDER))
+    rounded = _to_bytes(e, vector)
+    e.write(rounded, address)
+    return e.sitofp(rounded, FLOATS)
 
 
 @instruction(Vector(Vector, float32))

@@ -36,6 +36,7 @@ class TransformerConfig:
 class TransformerState(NamedTuple):
     position: Tensor  # [B], steps seen so far
     rings: list[Ring]
+    pinned: Tensor | None = None  # [B], first positions that stay in view; below the context
 
 
 class Memory(NamedTuple):
@@ -109,16 +110,32 @@ class Transformer(nn.Module):
     def block(self, index: int) -> Block:
         return self._blocks[index]
 
-    def init_state(self, batch: int) -> TransformerState:
+    def init_state(self, batch: int, ring_bits: int | None = None) -> TransformerState:
         device = next(self.parameters()).device
         # With this many slots, neither a chunk nor a paused row overwrites a visible key.
         slots = self.config.context + self.config.chunk - 1
-        rings = [block.attention.new_ring(batch, slots, device) for block in self._blocks]
+        rings = [
+            block.attention.new_ring(batch, slots, device, ring_bits) for block in self._blocks
+        ]
         return TransformerState(torch.zeros(batch, dtype=torch.long, device=device), rings)
 
     def remember(self, source: Tensor) -> Memory:
         rings = [block.attention.remember(block.cross_kv(source)) for block in self._blocks]
         return Memory(rings, source.shape[1])
+
+    def _clock(
+        self, position: Tensor, steps: int, visible: Tensor | None, pinned: Tensor | None
+    ) -> Clock:
+        frequencies = self.frequencies
+        if frequencies is None:
+            return Clock(position, None, visible, pinned)
+        times = position[:, None] + torch.arange(steps, device=position.device)
+        capped = (
+            None
+            if pinned is None
+            else rotary_turns(times.clamp(max=self.config.context - 1), frequencies)
+        )
+        return Clock(position, rotary_turns(times, frequencies), visible, pinned, capped)
 
     def forward(
         self,
@@ -147,10 +164,8 @@ class Transformer(nn.Module):
                 pieces.append(piece)
             return torch.cat(pieces, 1), state
         position = x.new_zeros(batch, dtype=torch.long) if state is None else state.position
-        frequencies = self.frequencies
-        turns = None if frequencies is None else rotary_turns(position, steps, frequencies)
-        clock = Clock(position, turns, visible)
+        clock = self._clock(position, steps, visible, None if state is None else state.pinned)
         for index, block in enumerate(self._blocks):
             ring = None if state is None else state.rings[index]
             x = block(x if fused is None else x + fused, clock, ring, memory, index, first_step)
-        return x, None if state is None else TransformerState(position + steps, state.rings)
+        return x, None if state is None else state._replace(position=position + steps)
