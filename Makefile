@@ -9,7 +9,7 @@ demo: .venv/.demo
 	$(BIN)/duologue talk --input examples/conversation.opus --output out/demo.wav --realtime --timeline
 	@echo "Wrote out/demo.wav (left: model, right: user), out/demo.json and out/demo.png"
 
-test: .venv/.dev
+test: .venv/.peers
 	$(BIN)/python -m pytest -q
 
 lint: .venv/.dev
@@ -34,8 +34,8 @@ $(BIN)/python:
 	$(INSTALL) --editable ".[dev]"
 	touch $@
 
-# moshi's own pins conflict with ours, and it runs without them.
+# Oracles for tests and benchmarks. moshi's own pins conflict with ours, and it runs without them.
 .venv/.peers: .venv/.dev
-	$(INSTALL) einops sentencepiece rustymimi
+	$(INSTALL) einops rustymimi sphn
 	$(INSTALL) --no-deps moshi
 	touch $@

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import threading
@@ -92,3 +93,17 @@ def chat_server():
         yield server
         server.gate.set()
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """The folder of a tiny Moshi-family model, by its kind."""
+    from family import make_checkpoint
+
+    return functools.cache(lambda kind: make_checkpoint(tmp_path_factory.mktemp("model"), kind))
+
+
+@pytest.fixture(autouse=True)
+def packed_weights_of_scratch_models_do_not_pile_up(request, tmp_path_factory, monkeypatch):
+    if {"family", "folder"} & set(request.fixturenames):
+        monkeypatch.setenv("DUOLOGUE_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))

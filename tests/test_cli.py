@@ -60,7 +60,9 @@ def test_no_recording_is_overwritten(tmp_path, example, capsys):
 
 def test_speak_then_transcribe(capsys):
     assert main(["speak", "Good morning, how are you today?", "--output", "a.wav"]) == 0
-    assert main(["transcribe", "a.wav", "--json", "--model", "openai/whisper-base.en"]) == 0
+    assert (
+        main(["transcribe", "a.wav", "--format", "json", "--model", "openai/whisper-base.en"]) == 0
+    )
     result = json.loads(capsys.readouterr().out)
     assert [w["text"].strip(",.?").lower() for w in result["words"]] == [
         "good",

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from duologue.layers.transformer import TransformerConfig
 from duologue.models.moshi import RQConfig, RQTransformer
 from duologue.quantize import quantize_
-from duologue.runtime.lm import Generator
+from duologue.runtime.generator import Generator, Step
 from duologue.runtime.sampling import Sampling
 from duologue.streams import ABSENT, SAMPLE, Layout, Stream
 
@@ -47,14 +47,14 @@ def test_generation_picks_what_the_training_forward_predicts(schedule, kernels):
     runner.load_state_dict(model.state_dict())
     if kernels:
         quantize_(runner, 32)
-    generator = Generator(runner, GREEDY, GREEDY)
+    generator = Generator(runner)
     forced = torch.randint(7, (2, 90, 5))
     forced[..., :3] = SAMPLE
     forced[0, 30, 0] = 10
     state, frames = generator.init_state(2), []
     for frame in forced.unbind(1):
-        made, state = generator.step(frame, torch.zeros(2, 5), state)
-        frames.append(made)
+        made, state = generator.step(Step(frame, torch.zeros(2, 5), GREEDY, GREEDY), state)
+        frames.append(made.frame)
     frames = torch.stack(frames[2:], 1)
     assert torch.equal(frames[..., 3:], forced[:, :-2, 3:])
     assert frames[0, 30, 0] == 10

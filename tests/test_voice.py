@@ -118,7 +118,7 @@ def test_a_turn_survives_a_doubtful_pause_but_not_a_long_one():
     events = [(e.type, round(e.time / 0.08)) for f in frames for e in tracker.step(f, False)]
     assert events == [
         ("speech_started", 1),
-        ("turn_ended", 15),
+        ("turn_ended", 17),
         ("speech_started", 18),
-        ("turn_ended", 32),
+        ("turn_ended", 29),
     ]

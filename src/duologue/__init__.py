@@ -8,18 +8,18 @@ from duologue.errors import DuologueError
 if TYPE_CHECKING:
     from duologue.audio.io import read_audio, write_audio
     from duologue.runtime.codec import load_codec
-    from duologue.runtime.compact import load
     from duologue.runtime.listener import load_listener
-    from duologue.runtime.recognizer import load_recognizer
-    from duologue.runtime.voice import load_voice
+    from duologue.runtime.lm import load_lm
+    from duologue.runtime.loaders import load, load_recognizer, load_voice
 
 # Imported on first use: torch takes seconds to load, and only the voice may load espeak-ng.
 _MODULES = {
-    "load": "runtime.compact",
+    "load": "runtime.loaders",
     "load_codec": "runtime.codec",
     "load_listener": "runtime.listener",
-    "load_recognizer": "runtime.recognizer",
-    "load_voice": "runtime.voice",
+    "load_lm": "runtime.lm",
+    "load_recognizer": "runtime.loaders",
+    "load_voice": "runtime.loaders",
     "read_audio": "audio.io",
     "write_audio": "audio.io",
 }
@@ -29,6 +29,7 @@ __all__ = [
     "load",
     "load_codec",
     "load_listener",
+    "load_lm",
     "load_recognizer",
     "load_voice",
     "read_audio",

@@ -1,6 +1,7 @@
 """Where cached data lives, and writing that never leaves half a file."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,23 @@ def replacing(path: StrPath) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `path`, which must be new or empty, once it is whole."""
+    path = path.resolve()
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise DuologueError(f"{path} already exists. Choose a new folder.")
+    scratch = path.with_name(f".{uuid.uuid4().hex}.part")
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        if path.exists():
+            path.rmdir()
+        scratch.rename(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def decode_text(data: bytes, origin: StrPath) -> str:
     try:
         return data.decode("utf-8-sig")
@@ -45,3 +63,8 @@ def decode_text(data: bytes, origin: StrPath) -> str:
 
 def read_text(path: StrPath) -> str:
     return decode_text(Path(path).read_bytes(), path)
+
+
+def write_text(path: StrPath, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, "utf-8")

@@ -61,10 +61,10 @@ def _gated(layer: Linear) -> bool:
     return layer.activation == "gated_silu"
 
 
-def pack_weight(layer: Linear, weight: Tensor, bits: int) -> Tensor:
+def pack_weight(layer: Linear, weight: Tensor, bits: int, moments: Tensor | None = None) -> Tensor:
     """`layer`'s weight as bytes, at `bits` or at the least that the layer tolerates."""
     ordered = weight[packing.gated_order(len(weight))] if _gated(layer) else weight
-    return packing.pack(ordered.detach(), layer.stored_bits(bits))
+    return packing.pack(ordered.detach(), layer.stored_bits(bits), moments)
 
 
 def unpack_weight(layer: Linear, bits: int, packed: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def _use_kernels(model: nn.Module, layers: list[Linear], bits: int) -> None:
     used = 0
     for layer in layers:
         used += -(arena.data_ptr() + used) % 64
-        place = arena[used : used + layer.weight.numel()].view_as(layer.weight)
+        place = arena[used : used + layer.weight.numel()].view(layer.weight.shape)
         _set_weight(layer, place.copy_(layer.weight))
         used += place.numel()
         norm = layer.norm

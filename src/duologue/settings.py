@@ -23,7 +23,7 @@ def _value(kind: Any, value: Any, default: Any, where: str) -> Any:
         return tuple(_value(arguments[0], item, None, where) for item in value)
     if kind is float and type(value) is int:
         return float(value)
-    if (value in arguments) if origin is Literal else (type(value) is kind):
+    if (value in arguments) if origin is Literal else (type(value) is (origin or kind)):
         return value
     wanted = f"one of {list(arguments)}" if origin is Literal else f"of type {kind.__name__}"
     raise DuologueError(f"{where} is {value!r}; it must be {wanted}.")
@@ -37,7 +37,7 @@ def from_table(kind: type[Settings], table: Mapping[str, Any], where: str) -> Se
         hint = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(fields)}."
         raise DuologueError(f"{where} has the unknown key {key}. {hint}")
     for name, field in fields.items():
-        if name not in table and field.default is dataclasses.MISSING:
+        if name not in table and field.default is field.default_factory is dataclasses.MISSING:
             raise DuologueError(f"{where} needs the key {name}.")
     hints = typing.get_type_hints(kind)
     values = {k: _value(hints[k], v, fields[k].default, f"{where}: {k}") for k, v in table.items()}

@@ -12,14 +12,17 @@ from duologue.errors import DuologueError
 from duologue.files import StrPath, replacing
 
 # Raise a kind's version when its layout changes, and migrate older files in `read`.
-VERSIONS = {"checkpoint": 1, "codes": 1, "shard": 1}
+VERSIONS = {"checkpoint": 1, "codes": 1, "packed": 1, "shard": 1}
+
+
+def metadata(kind: str, **facts: Any) -> dict[str, str]:
+    return {"duologue": json.dumps({"kind": kind, "version": VERSIONS[kind], **facts})}
 
 
 def write(path: StrPath, kind: str, arrays: Mapping[str, np.ndarray], **facts: Any) -> None:
-    header = {"kind": kind, "version": VERSIONS[kind], **facts}
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     with replacing(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(contiguous, {"duologue": json.dumps(header)}))
+        scratch.write_bytes(safetensors.numpy.save(contiguous, metadata(kind, **facts)))
 
 
 def read(

@@ -1,5 +1,7 @@
 """Checking callers' samples, and cutting chunks of any length into whole frames."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -44,6 +46,19 @@ def whole_frames(audio: np.ndarray) -> np.ndarray:
 def level_db(audio: np.ndarray) -> np.ndarray:
     """RMS over the last axis, relative to full scale."""
     return 10 * np.log10(np.mean(np.square(audio), -1) + 1e-12)
+
+
+def regrouped(blocks: Iterable[np.ndarray], samples: int) -> Iterator[np.ndarray]:
+    """The same audio in blocks of exactly this length, and then what is left."""
+    held, count = [np.zeros(0, np.float32)], 0
+    for block in blocks:
+        held.append(block)
+        count += len(block)
+        if count >= samples:
+            *whole, rest = np.split(np.concatenate(held), range(samples, count + 1, samples))
+            yield from whole
+            held, count = [rest], len(rest)
+    yield np.concatenate(held)
 
 
 class Framer:

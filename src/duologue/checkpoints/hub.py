@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +24,10 @@ def _is_whole(folder: Path, names: Sequence[str]) -> bool:
     return all((folder / name).exists() for name in (*names, *weights))
 
 
-def model_folder(
-    source: StrPath, needed: Sequence[str] = ("config.json",), optional: Sequence[str] = ()
-) -> Path:
-    """A folder as it is, or a hub id's copy. The network is used only while files are missing."""
-    if Path(source).is_dir():
-        return Path(source)
+@contextmanager
+def _downloading(source: StrPath) -> Iterator[None]:
     try:
-        cached = huggingface_hub.try_to_load_from_cache(str(source), (*needed, *_WEIGHTS)[0])
-        if isinstance(cached, str) and _is_whole(Path(cached).parent, needed):
-            return Path(cached).parent
-        patterns = [*_WEIGHTS, *needed, *optional]
-        folder = Path(huggingface_hub.snapshot_download(str(source), allow_patterns=patterns))
+        yield
     except errors.HFValidationError as error:
         raise DuologueError(f"{source} is neither a folder nor a hub id (owner/name).") from error
     except errors.RepositoryNotFoundError as error:
@@ -47,12 +40,48 @@ def model_folder(
             f"Cannot download {source} ({type(error).__name__}). "
             "Check the network, or give a folder that holds the model."
         ) from error
+
+
+def model_folder(
+    source: StrPath, needed: Sequence[str] = ("config.json",), optional: Sequence[str] = ()
+) -> Path:
+    """A folder as it is, or a hub id's copy. The network is used only while files are missing."""
+    if Path(source).is_dir():
+        return Path(source)
+    with _downloading(source):
+        cached = huggingface_hub.try_to_load_from_cache(str(source), (*needed, *_WEIGHTS)[0])
+        if isinstance(cached, str) and _is_whole(Path(cached).parent, needed):
+            return Path(cached).parent
+        patterns = [*_WEIGHTS, *needed, *optional]
+        folder = Path(huggingface_hub.snapshot_download(str(source), allow_patterns=patterns))
     if not _is_whole(folder, needed):
         raise DuologueError(
             f"Cannot get {', '.join([*needed, 'safetensors weights'])} for {source}. "
             "Check the network, and that the model has those files."
         )
     return folder
+
+
+def find_file(source: StrPath, name: str) -> Path | None:
+    """One file of a folder or hub id, if it has one. `name` may be hf://owner/repository/file."""
+    if name.startswith("hf://"):
+        owner, repository, name = name.removeprefix("hf://").split("/", 2)
+        source = f"{owner}/{repository}"
+    elif Path(source).is_dir():
+        return Path(source, name) if Path(source, name).is_file() else None
+    with _downloading(source):
+        cached = huggingface_hub.try_to_load_from_cache(str(source), name)
+        if cached is not None:  # a path, or the note that the hub has no such file
+            return Path(cached) if isinstance(cached, str) else None
+        with suppress(errors.RemoteEntryNotFoundError):
+            return Path(huggingface_hub.hf_hub_download(str(source), name))
+    return None
+
+
+def model_file(source: StrPath, name: str) -> Path:
+    if path := find_file(source, name):
+        return path
+    raise DuologueError(f"{source} has no file {name}.")
 
 
 def read_json(path: Path) -> Any:
@@ -65,17 +94,17 @@ def read_json(path: Path) -> Any:
 
 
 class TensorFiles:
-    """A folder's safetensors files, read one tensor at a time."""
+    """A safetensors file, or a folder's shards, read one tensor at a time."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.paths = sorted(folder.glob("model*.safetensors"))
+    def __init__(self, source: Path) -> None:
+        self.source = source
+        self.paths = sorted(source.glob("model*.safetensors")) if source.is_dir() else [source]
         if not self.paths:
-            raise DuologueError(f"{folder} holds no model.safetensors.")
+            raise DuologueError(f"{source} holds no model.safetensors.")
         self._files = {}
         for path in self.paths:
             try:
-                file = safetensors.safe_open(path, "pt")
+                file = safetensors.safe_open(path, "pt", backend="pread")
             except safetensors.SafetensorError as error:
                 raise DuologueError(f"{path} is truncated or damaged. Fetch it again.") from error
             self._files.update(dict.fromkeys(file.keys(), file))
@@ -88,7 +117,7 @@ class TensorFiles:
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._files:
-            raise DuologueError(f"The weights in {self.folder} lack the tensor {name}.")
+            raise DuologueError(f"The weights in {self.source} lack the tensor {name}.")
         return self._files[name].get_tensor(name)
 
 

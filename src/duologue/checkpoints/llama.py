@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from duologue.checkpoints.hub import TensorFiles, read_json
+from duologue.checkpoints.hub import TensorFiles, model_folder, read_json
 from duologue.checkpoints.loading import Device, NamedTensors, load_model, pair_up
 from duologue.errors import DuologueError
+from duologue.files import StrPath
 from duologue.layers.transformer import TransformerConfig
 from duologue.models.moshi import RQConfig, RQTransformer
 from duologue.streams import Stream
 
+FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+OPTIONAL_FILES = ("generation_config.json", "chat_template.jinja")
 MAX_CONTEXT = 4096  # a call's history is trimmed to fit, and the cache stays small
 
 _BLOCK_NAMES = {
@@ -34,7 +37,12 @@ def _llama3_slowdown(rope: dict[str, Any], period: float, head_size: int) -> tup
     return tuple((1 / (kept + (1 - kept) / rope["factor"])).tolist())
 
 
-def _config(theirs: dict[str, Any], path: Path) -> RQConfig:
+def chat_folder(source: StrPath) -> Path:
+    return model_folder(source, FILES, OPTIONAL_FILES)
+
+
+def read_config(folder: Path) -> RQConfig:
+    theirs = read_json(path := folder / "config.json")
     rope = theirs.get("rope_parameters") or theirs.get("rope_scaling") or {}
     features = {
         "model_type": (theirs.get("model_type"), ("llama", "mistral")),
@@ -71,7 +79,7 @@ def _config(theirs: dict[str, Any], path: Path) -> RQConfig:
     return RQConfig(streams=(Stream(size=theirs["vocab_size"]),), temporal=temporal)
 
 
-def _tensors(files: TensorFiles, c: TransformerConfig) -> NamedTensors:
+def read_tensors(files: TensorFiles, c: TransformerConfig) -> NamedTensors:
     assert c.head_size is not None
     embedding = files["model.embed_tokens.weight"]
     yield "embeddings.0.weight", F.pad(embedding, (0, 0, 0, 1))  # it has no initial token
@@ -90,11 +98,11 @@ def _tensors(files: TensorFiles, c: TransformerConfig) -> NamedTensors:
 
 
 def load_llama(folder: Path, *, bits: int | None, device: Device = "cpu") -> RQTransformer:
-    config = _config(read_json(folder / "config.json"), folder / "config.json")
+    config = read_config(folder)
     files = TensorFiles(folder)
     return load_model(
         lambda: RQTransformer(config),
-        lambda: _tensors(files, config.temporal),
+        lambda: read_tensors(files, config.temporal),
         files.paths,
         bits=bits,
         device=device,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from duologue import stored
 from duologue.errors import DuologueError
 from duologue.files import cache_folder, replacing
 from duologue.layers.linear import Linear
@@ -26,6 +27,7 @@ _PACKING_SOURCES = (
     "models/*.py",
     "layers/*.py",
     "kernels/packing.py",
+    "kernels/rounding.py",
     "quantize.py",
 )
 
@@ -37,6 +39,12 @@ class _SkipInitialization(TorchFunctionMode):
         if getattr(func, "__module__", None) == "torch.nn.init":
             return kwargs["tensor"]
         return func(*args, **(kwargs or {}))
+
+
+def skeleton(build: Callable[[], Model]) -> Model:
+    """A model whose weights have shapes and no memory."""
+    with torch.device("meta"), _SkipInitialization():
+        return build()
 
 
 def check_device(device: Device) -> None:
@@ -58,8 +66,12 @@ def _cache_path(model: nn.Module, files: Sequence[Path], bits: int) -> Path:
     return cache_folder() / "weights" / f"{name}.safetensors"
 
 
-def _convert(
-    model: nn.Module, tensors: Iterable[tuple[str, Tensor]], bits: int | None, origin: Path
+def convert(
+    model: nn.Module,
+    tensors: Iterable[tuple[str, Tensor]],
+    bits: int | None,
+    origin: Path,
+    moments: Callable[[str], Tensor | None] | None = None,
 ) -> dict[str, Tensor]:
     expected = model.state_dict()
     converted = {}
@@ -73,7 +85,7 @@ def _convert(
         path, _, leaf = name.rpartition(".")
         owner = model.get_submodule(path)
         if bits and isinstance(owner, Linear) and leaf == "weight":
-            converted[name] = pack_weight(owner, tensor, bits)
+            converted[name] = pack_weight(owner, tensor, bits, moments(path) if moments else None)
         else:
             # Embeddings are only looked up, so they stay as small as they were stored.
             as_stored = bits and isinstance(owner, nn.Embedding)
@@ -84,7 +96,7 @@ def _convert(
     return converted
 
 
-def _assign(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+def assign(model: nn.Module, tensors: dict[str, Tensor]) -> None:
     while tensors:
         name, tensor = tensors.popitem()
         path, _, leaf = name.rpartition(".")
@@ -94,13 +106,29 @@ def _assign(model: nn.Module, tensors: dict[str, Tensor]) -> None:
         setattr(owner, leaf, tensor)
 
 
+def _read_packed(path: Path) -> dict[str, Tensor]:
+    # Not mapped: the weights are about to be copied, and the file's pages would count twice.
+    return safetensors.torch.load_file(path, backend="pread")
+
+
+def packed_bits(path: Path) -> int | None:
+    """The precision of a file that `duologue quantize` wrote; None for any other."""
+    with (
+        contextlib.suppress(safetensors.SafetensorError),
+        safetensors.safe_open(path, "pt") as file,
+    ):
+        if '"kind": "packed"' in (file.metadata() or {}).get("duologue", ""):
+            return stored.read(path, "packed", arrays=False)[1]["bits"]
+    return None
+
+
 def _packed(
     model: nn.Module, tensors: Callable[[], NamedTensors], files: Sequence[Path], bits: int
 ) -> dict[str, Tensor]:
     path = _cache_path(model, files, bits)
     with contextlib.suppress(OSError, safetensors.SafetensorError):  # absent or damaged: rebuild
-        return safetensors.torch.load_file(path)
-    packed = _convert(model, tensors(), bits, files[0])
+        return _read_packed(path)
+    packed = convert(model, tensors(), bits, files[0])
     # A cache that cannot be written only costs time at the next start.
     with contextlib.suppress(OSError, DuologueError, safetensors.SafetensorError):
         for outdated in path.parent.glob(path.name.split("-")[0] + "-*"):
@@ -120,13 +148,23 @@ def load_model(
 ) -> Model:
     """`tensors` yields our names and reads `files`. With `bits=None` the model stays trainable."""
     check_device(device)
-    with torch.device("meta"), _SkipInitialization():
-        model = build()
+    model = skeleton(build)
+    if stored_bits := packed_bits(files[0]):
+        if bits is None:
+            raise DuologueError(
+                f"{files[0]} is quantized, and cannot be trained. Use the original."
+            )
+        bits, packed = stored_bits, _read_packed(files[0])
+        if unlike := packed.keys() ^ model.state_dict().keys():
+            raise DuologueError(f"{files[0]} and its configuration disagree about {min(unlike)}.")
+        assign(model, packed)
+        quantize_(model, bits, device)
+        return model
     if bits is None:
-        _assign(model, _convert(model, tensors(), None, files[0]))
+        assign(model, convert(model, tensors(), None, files[0]))
         return model.to(device)
     check_bits(bits)
-    _assign(model, _packed(model, tensors, files, bits))
+    assign(model, _packed(model, tensors, files, bits))
     quantize_(model, bits, device)
     return model
 

@@ -1,24 +1,24 @@
-"""Mimi in the layout of `transformers`, as in kyutai/mimi."""
+"""Mimi from a folder in the layout of `transformers`, or from one file in Kyutai's."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from duologue.checkpoints.hub import TensorFiles, model_folder, read_json
 from duologue.checkpoints.loading import Device, NamedTensors, load_model, pair_up, stack_taps
+from duologue.checkpoints.mimi_layouts import FromKyutaiLayout
 from duologue.errors import DuologueError
 from duologue.files import StrPath
 from duologue.layers.rvq import ResidualQuantizer
 from duologue.models.mimi import TRANSFORMER, Mimi, MimiConfig
 
 PUBLISHED = "kyutai/mimi"
+_MOST_CODEBOOKS = 32
 
 
 def _config(theirs: dict[str, Any], codebooks: int) -> MimiConfig:
-    most = theirs.get("num_quantizers", 32)
-    if not 1 <= codebooks <= most:
-        raise DuologueError(f"codebooks is {codebooks}; this codec has 1 to {most}.")
     return MimiConfig(
         codebooks=codebooks,
         codebook_size=theirs["codebook_size"],
@@ -102,11 +102,19 @@ def _tensors(files: TensorFiles, c: MimiConfig) -> NamedTensors:
 def load_mimi(
     source: StrPath = PUBLISHED, *, codebooks: int = 8, bits: int | None, device: Device = "cpu"
 ) -> Mimi:
-    folder = model_folder(source)
-    theirs = read_json(folder / "config.json")
-    if theirs.get("model_type") != "mimi":
-        raise DuologueError(f"{source} is not a Mimi codec; try {PUBLISHED}.")
-    config, files = _config(theirs, codebooks), TensorFiles(folder)
+    files: TensorFiles
+    if Path(source).is_file():
+        config, files = MimiConfig(codebooks=codebooks), FromKyutaiLayout(Path(source))
+        most = _MOST_CODEBOOKS
+    else:
+        folder = model_folder(source)
+        theirs = read_json(folder / "config.json")
+        if theirs.get("model_type") != "mimi":
+            raise DuologueError(f"{source} is not a Mimi codec; try {PUBLISHED}.")
+        config, files = _config(theirs, codebooks), TensorFiles(folder)
+        most = theirs.get("num_quantizers", _MOST_CODEBOOKS)
+    if not 1 <= codebooks <= most:
+        raise DuologueError(f"codebooks is {codebooks}; this codec has 1 to {most}.")
     return load_model(
         lambda: Mimi(config), lambda: _tensors(files, config), files.paths, bits=bits, device=device
     )

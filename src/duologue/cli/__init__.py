@@ -1,10 +1,11 @@
 """The `duologue` command. Each module declares its options and imports the rest only to run."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 
-from duologue.cli import codec, measure, prepare, speech, talk, train
+from duologue.cli import codec, convert, measure, prepare, speech, talk, train
 from duologue.errors import DuologueError
 
 _EXTRAS = {
@@ -18,13 +19,15 @@ def build_parser() -> argparse.ArgumentParser:
         "duologue", description="Voice AI that listens while it speaks."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (talk, speech, codec, prepare, train, measure):
+    for module in (talk, speech, codec, prepare, train, convert, measure):
         module.add_commands(commands)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
+    logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("duologue").setLevel(logging.INFO)
     try:
         return options.run(options) or 0
     except DuologueError as error:

@@ -64,9 +64,21 @@ def add_commands(commands: Commands) -> None:
     for parser in (voice, barge_in, questions):
         parser.add_argument("--limit", type=positive, help="use only the first so many")
 
+    rounding = _suite(suites, "quantization", _quantization, "A chat model's loss to quantization.")
+    rounding.add_argument("model", help="a Llama-family hub id or folder")
+    rounding.add_argument("text", type=Path, help="a text file; its first 2,048 tokens are used")
+    rounding.add_argument("packed", nargs="*", type=Path, help="folders from `duologue quantize`")
+
     benchmarks = group(commands, "bench", "Measure speed, beside whichever peers are installed.")
     codec = _suite(benchmarks, "codec", _codec, "Mimi: streams, whole files and agreement.")
     add_precision(codec, 16)
+    moshi = _suite(benchmarks, "moshi", _moshi, "A published shape's step, on random weights.")
+    moshi.add_argument("--shape", choices=("moshi", "stt-1b", "tts-1.6b"), default="moshi")
+    moshi.add_argument("--cache-bits", type=int, choices=(16, 8), default=8, help="(default: 8)")
+    moshi.add_argument("--rows", type=positive, nargs="+", default=[1], help="batch sizes")
+    moshi.add_argument("--context", type=positive, help="frames (default: the whole window)")
+    moshi.add_argument("--upstream", action="store_true", help="also Moshi 7B's, which needs 18 GB")
+    add_precision(moshi, 4)
     parts = _suite(benchmarks, "parts", _parts, "Each part of compact.")
     add_device(parts)
     for parser in (codec, parts):
@@ -87,10 +99,10 @@ def _voice(options: argparse.Namespace) -> "Report":
     from duologue.data.teacher import Teacher
     from duologue.evaluate.scoring import Judge
     from duologue.evaluate.voice import evaluate_voice
-    from duologue.runtime.voice import load_voice
+    from duologue.runtime.voice import load_lslm_voice
 
     sentences = _sentences(options.sentences)[: options.limit]
-    voice = load_voice(options.model, device=options.device, bits=options.bits)
+    voice = load_lslm_voice(options.model, device=options.device, bits=options.bits)
     return evaluate_voice(
         voice, sentences, Judge(options.judge), None if options.no_teacher else Teacher()
     )
@@ -100,11 +112,11 @@ def _barge_in(options: argparse.Namespace) -> "Report":
     from duologue.audio.io import find_audio, read_audio
     from duologue.evaluate.barge_in import evaluate_barge_in
     from duologue.runtime.listener import Listener
-    from duologue.runtime.voice import load_voice
+    from duologue.runtime.voice import load_lslm_voice
 
     words = [read_audio(path) for path in find_audio(options.words)[: options.limit]]
     noises = [read_audio(path) for path in find_audio(options.noises)]
-    voice = load_voice(options.model, device=options.device, bits=options.bits)
+    voice = load_lslm_voice(options.model, device=options.device, bits=options.bits)
     listener = Listener(voice.model.listener)
     return evaluate_barge_in(
         voice, listener, _sentences(options.sentences), words, noises, options.seed
@@ -144,3 +156,16 @@ def _parts(options: argparse.Namespace) -> "Report":
     from duologue.evaluate.bench_parts import bench_parts
 
     return bench_parts(_speech(options.speech), options.device)
+
+
+def _moshi(options: argparse.Namespace) -> "Report":
+    from duologue.evaluate.bench_moshi import bench_moshi
+
+    o = options
+    return bench_moshi(o.shape, o.bits, o.cache_bits, o.rows, o.context, o.device, o.upstream)
+
+
+def _quantization(options: argparse.Namespace) -> "Report":
+    from duologue.evaluate.quantization import evaluate_quantization
+
+    return evaluate_quantization(options.model, options.text, options.packed)

@@ -30,14 +30,15 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="a torch device (default: cpu)")
 
 
-def add_precision(parser: argparse.ArgumentParser, bits: int) -> None:
+def add_precision(parser: argparse.ArgumentParser, bits: int | None = None) -> None:
     add_device(parser)
+    summary = f"of weights (default: {bits or 'chosen for the model and this machine'})"
+    parser.add_argument("--bits", type=int, choices=(32, 16, 8, 4), default=bits, help=summary)
+
+
+def add_base(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--bits",
-        type=int,
-        choices=(32, 16, 8, 4),
-        default=bits,
-        help=f"of weights (default: {bits})",
+        "--base", metavar="MODEL", help="what an adapter was trained on (default: moshiko)"
     )
 
 

@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 
 from duologue.cli.options import Commands, add_precision, add_seed, check_distinct, command
+from duologue.errors import DuologueError
+
+_SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 
 
 def add_commands(commands: Commands) -> None:
@@ -14,28 +17,36 @@ def add_commands(commands: Commands) -> None:
     speak.add_argument("text", help="English text, or - to read it from standard input")
     speak.add_argument("--output", type=Path, required=True, metavar="OUT.wav")
     speak.add_argument("--listen", type=Path, metavar="MIC", help="what it hears while it speaks")
-    speak.add_argument("--model", default="voice", help="a trained voice's folder or hub id")
+    speak.add_argument(
+        "--model", default="voice", help="a trained voice, or a Kyutai TTS model (tts)"
+    )
+    speak.add_argument(
+        "--voice", help="for Kyutai's models: a voice's name, embedding or recording"
+    )
     speak.add_argument("--speed", type=float, default=1.0, help="from 0.5 to 2 (default: 1)")
-    add_precision(speak, 16)
+    add_precision(speak)
     add_seed(speak)
 
     transcribe = command(commands, "transcribe", _transcribe, "Write down what recordings say.")
     transcribe.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders")
     transcribe.add_argument(
-        "--model", default="openai/whisper-base", help="a Whisper hub id or folder"
+        "--model",
+        default="openai/whisper-base",
+        help="a Whisper model, or a Kyutai STT model (stt)",
     )
     transcribe.add_argument("--language", help="a code such as en (default: detect it)")
     transcribe.add_argument(
-        "--json", action="store_true", help="a line of JSON a file, with word times"
+        "--format", choices=_SUFFIXES, help="(default: as --output ends, or text)"
     )
-    add_precision(transcribe, 8)
+    transcribe.add_argument("--output", type=Path, help="a file or folder (default: print)")
+    add_precision(transcribe)
 
 
 def _speak(options: argparse.Namespace) -> None:
     from duologue.audio.io import read_audio, wav_writer
     from duologue.files import decode_text
+    from duologue.runtime.loaders import load_voice
     from duologue.runtime.results import joined
-    from duologue.runtime.voice import load_voice
 
     check_distinct(options.output, options.listen)
     text = (
@@ -43,7 +54,9 @@ def _speak(options: argparse.Namespace) -> None:
     )
     mic = read_audio(options.listen) if options.listen else None
     with wav_writer(options.output) as append:
-        voice = load_voice(options.model, device=options.device, bits=options.bits)
+        voice = load_voice(
+            options.model, voice=options.voice, device=options.device, bits=options.bits
+        )
         speech = voice.speak(text, mic, seed=options.seed, speed=options.speed)
         append(speech.audio)
     if speech.interrupted_at is not None:
@@ -52,22 +65,39 @@ def _speak(options: argparse.Namespace) -> None:
 
 def _transcribe(options: argparse.Namespace) -> int:
     from duologue.audio.io import find_audio, stream_audio
-    from duologue.cli.batch import Counted, each_file
-    from duologue.runtime.recognizer import load_recognizer
+    from duologue.cli.batch import Counted, each_file, output_paths
+    from duologue.files import write_text
+    from duologue.runtime.loaders import load_recognizer
     from duologue.runtime.results import joined
+    from duologue.runtime.subtitles import subtitles
 
     paths = [path for given in options.files for path in find_audio(given)]
+    named = (
+        name
+        for name, suffix in _SUFFIXES.items()
+        if options.output and options.output.suffix.lower() == suffix
+    )
+    form = options.format or next(named, "text")
+    targets = options.output and output_paths(
+        options.files, options.output, find_audio, _SUFFIXES[form]
+    )
+    if form in ("srt", "vtt") and len(paths) > 1 and not targets:
+        raise DuologueError("Each recording's subtitles need a file. Give a folder with --output.")
     recognizer = load_recognizer(
         options.model, language=options.language, device=options.device, bits=options.bits
     )
 
-    def transcribe(path: Path, counted: Counted) -> str:
+    def transcribe(path: Path, counted: Counted) -> str | None:
         words = list(recognizer.transcribe_stream(counted(stream_audio(path))))
-        if options.json:
+        if form == "json":
             timed = [dataclasses.asdict(word) for word in words]
-            return json.dumps(
-                {"path": str(path), "text": joined(words), "words": timed}, ensure_ascii=False
-            )
-        return joined(words) if len(paths) == 1 else f"{path}\t{joined(words)}"
+            document = {"path": str(path), "text": joined(words), "words": timed}
+            result = json.dumps(document, ensure_ascii=False)
+        else:
+            result = joined(words) if form == "text" else subtitles(words, webvtt=form == "vtt")
+        if not targets:
+            return f"{path}\t{result}" if form == "text" and len(paths) > 1 else result
+        write_text(targets[path], result + "\n")
+        return None
 
     return each_file(paths, transcribe)

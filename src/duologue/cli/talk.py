@@ -5,36 +5,44 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from duologue.cli.options import Commands, add_device, add_seed, check_distinct, command
+from duologue.cli.options import (
+    Commands,
+    add_base,
+    add_precision,
+    add_seed,
+    check_distinct,
+    command,
+)
 from duologue.errors import DuologueError
 
 if TYPE_CHECKING:
     from duologue.runtime.compact import Compact
+    from duologue.runtime.moshi import Moshi
     from duologue.runtime.results import Frame
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="compact", help="the dialogue model (default: compact)")
+    parser.add_argument(
+        "--model",
+        default="compact",
+        help="compact (default), moshi, personaplex, hibiki, a folder or a hub id",
+    )
     parser.add_argument("--system-prompt", metavar="TEXT", help="the role that the model plays")
     parser.add_argument("--llm", help="the chat model: a hub id, folder or OpenAI-compatible URL")
     parser.add_argument(
         "--llm-name", metavar="NAME", help="which model, if that URL serves several"
     )
     parser.add_argument("--recognizer", metavar="MODEL", help="a Whisper hub id or folder")
-    parser.add_argument(
-        "--voice", default="voice", metavar="MODEL", help="a trained voice's folder"
-    )
-    parser.add_argument(
-        "--bits", type=int, choices=(32, 16, 8, 4), help="of the words (default: 8)"
-    )
-    add_device(parser)
+    parser.add_argument("--voice", help="a trained voice; for PersonaPlex, a name or a recording")
+    add_base(parser)
+    add_precision(parser)
     add_seed(parser)
 
 
-def load_from_options(options: argparse.Namespace) -> "Compact":
-    from duologue.runtime.compact import load
+def load_from_options(options: argparse.Namespace) -> "Compact | Moshi":
+    from duologue.runtime.loaders import load
 
-    names = ("device", "bits", "llm", "llm_name", "recognizer", "voice", "system_prompt")
+    names = ("device", "bits", "llm", "llm_name", "recognizer", "voice", "base", "system_prompt")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     return load(options.model, **given)
 

@@ -23,6 +23,8 @@ from duologue.data.shards import (
 from duologue.errors import DuologueError
 
 _VALIDATION_SHARE = 16  # one speaker or recording in this many
+_PADDING = 2**-16  # below one step of 16-bit audio
+_SHORTEST_CUT_TICKS = 30
 _TEACHER_SHARDS = 8  # enough for playback
 
 
@@ -34,8 +36,10 @@ def clip_records(paths: Sequence[Path], *, speech: bool, speaker: str | None) ->
         except DuologueError as error:
             tqdm.write(f"Skipped: {error}")
             continue
-        if not audio.any():
+        # Padding with zeros would pass for the noise floor, and the room's tone for speech.
+        if not len(sounding := np.flatnonzero(np.abs(audio) > _PADDING)):
             continue
+        audio = audio[sounding[0] : sounding[-1] + 1]
         match = re.search(speaker, path.as_posix()) if speaker else None
         record = {
             "audio": to_int16(audio * (0.9 / np.abs(audio).max())),
@@ -43,8 +47,13 @@ def clip_records(paths: Sequence[Path], *, speech: bool, speaker: str | None) ->
         }
         if speech:
             record["active"] = speech_ticks(audio)
-        if not speech or record["active"].any():
+        if not speech or _is_whole(record["active"]):
             yield record
+
+
+def _is_whole(active: np.ndarray) -> bool:
+    """It has speech, and more than the start of a word that the recording cut off."""
+    return bool(active.sum() >= (_SHORTEST_CUT_TICKS if active[-2:].any() else 1))
 
 
 def is_validation(record: Record) -> bool:

@@ -87,7 +87,7 @@ def _user(rng: Rng, clips: Clips, ticks: int) -> tuple[np.ndarray, np.ndarray, n
         speech, speaks = _speech(rng, _pick(rng, pool))
         first, last = np.flatnonzero(speaks)[[0, -1]]
         at = start - first
-        if last - first > ticks and not active.any():  # too long to fit: show its end instead
+        if last - first > ticks and not active.any() and rng.random() < 0.5:  # show its end
             at = int(rng.uniform(0.4, 0.9) * ticks) - last
         _place(audio, speech, at * TICK_SAMPLES)
         _place(active, speaks, at)

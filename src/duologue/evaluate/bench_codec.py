@@ -22,7 +22,7 @@ def seconds_taken(work: Callable[..., object], *arguments: Any) -> float:
     return time.perf_counter() - began
 
 
-def _installed(makers: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+def installed(makers: dict[str, Callable[[], Any]]) -> dict[str, Any]:
     made = {}
     for name, make in makers.items():
         try:
@@ -34,7 +34,7 @@ def _installed(makers: dict[str, Callable[[], Any]]) -> dict[str, Any]:
 
 def _streaming(codec: Codec, audio: np.ndarray) -> list[Row]:
     stream = codec.stream()
-    others = _installed({"moshi": peers.moshi_streams, "rustymimi": peers.rustymimi_streams})
+    others = installed({"moshi": peers.moshi_streams, "rustymimi": peers.rustymimi_streams})
     steps = {"duologue": lambda frame: stream.decode(stream.encode(frame))}
     steps |= {name: start() for name, start in others.items()}
     times: dict[str, list[float]] = {name: [] for name in steps}
@@ -83,7 +83,7 @@ def agreement(codec: Codec, audio: np.ndarray, reference: np.ndarray) -> dict[st
 def bench_codec(audio: np.ndarray, bits: int, device: str) -> Report:
     """`audio` is whole frames of speech."""
     codec = load_codec(bits=bits, device=device)
-    offline = {"duologue": codec, **_installed({"transformers": peers.TransformersMimi})}
+    offline = {"duologue": codec, **installed({"transformers": peers.TransformersMimi})}
     rows = _streaming(codec, audio) + _whole_files(offline, audio)
     if "transformers" in offline:
         reference = offline["transformers"].encode(audio)

@@ -16,6 +16,7 @@ from duologue.models.whisper import RATE_HZ
 from duologue.runtime import compact
 from duologue.runtime.chat import LocalModel, Message
 from duologue.runtime.listener import ListenerSession
+from duologue.runtime.loaders import load
 
 _TEXT = "The early train leaves at seven, and it reaches the coast well before noon."
 _PROMPT: list[Message] = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
@@ -61,7 +62,8 @@ def _transformers(chat: LocalModel, question: np.ndarray) -> dict[str, float]:
 
 
 def bench_parts(audio: np.ndarray, device: str) -> Report:
-    model = compact.load(device=device)
+    model = load(device=device)
+    assert isinstance(model, compact.Compact)
     voice, chat = model.voice, model.chat
     assert isinstance(chat, LocalModel)
     question = audio[: _QUESTION_SECONDS * SAMPLE_RATE_HZ]

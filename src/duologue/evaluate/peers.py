@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,54 +10,21 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor
 
 from duologue.checkpoints.hub import TensorFiles, model_folder
-from duologue.checkpoints.loading import pair_up
 from duologue.checkpoints.mimi import PUBLISHED
+from duologue.checkpoints.mimi_layouts import in_kyutai_layout
 
 # Starts a stream, and returns a function that encodes and decodes one frame of it.
 StreamFactory = Callable[[], Callable[[np.ndarray], object]]
-
-_TO_KYUTAI = [
-    (r"^decoder\.layers\.(2|5|8|11)\.conv\.", r"decoder.model.\1.convtr.convtr."),
-    (r"^(..coder)\.layers\.(.*)\.conv\.", r"\1.model.\2.conv.conv."),
-    (r"^downsample\.conv", "downsample.conv.conv.conv"),
-    (r"^upsample\.conv", "upsample.convtr.convtr.convtr"),
-    (r"_transformer\.layers", "_transformer.transformer.layers"),
-    (r"q_proj\.weight", "in_proj_weight"),
-    ("o_proj", "out_proj"),
-    ("input_layernorm", "norm1"),
-    ("post_attention_layernorm", "norm2"),
-    (r"mlp\.fc", "linear"),
-    ("self_attn_layer_scale", "layer_scale_1"),
-    ("mlp_layer_scale", "layer_scale_2"),
-    ("semantic_residual_vector_quantizer", "rvq_first"),
-    ("acoustic_residual_vector_quantizer", "rvq_rest"),
-    (r"layers\.(\d+)\.codebook", r"vq.layers.\1._codebook"),
-    ("embed_sum", "embedding_sum"),
-    ("initialized", "_initialized"),
-]
 
 
 @functools.cache
 def _kyutai_file() -> tuple[tempfile.TemporaryDirectory[str], str]:
     """The published weights under the names that `moshi` and `rustymimi` read."""
-    files = TensorFiles(model_folder(PUBLISHED))
-    renamed: dict[str, Tensor] = {}
-    for name in files:
-        if "k_proj" in name or "v_proj" in name:
-            continue
-        tensor = files[name]
-        if "q_proj" in name:
-            k, v = (files[name.replace("q_proj", other)] for other in ("k_proj", "v_proj"))
-            tensor = torch.cat([pair_up(torch.cat([tensor, k]), 64), v])
-        for pattern, replacement in _TO_KYUTAI:
-            name = re.sub(pattern, replacement, name)
-        renamed[name] = tensor
     folder = tempfile.TemporaryDirectory()
     path = Path(folder.name) / "mimi.safetensors"
-    safetensors.torch.save_file(renamed, path)
+    safetensors.torch.save_file(in_kyutai_layout(TensorFiles(model_folder(PUBLISHED))), path)
     return folder, str(path)
 
 

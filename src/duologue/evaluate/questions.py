@@ -19,6 +19,7 @@ from duologue.evaluate.report import Report, Row
 from duologue.evaluate.scoring import Judge, contains_answer, word_error_percent
 from duologue.files import read_text
 from duologue.runtime.compact import Compact
+from duologue.runtime.moshi import Moshi
 from duologue.runtime.recording import converse
 from duologue.runtime.results import joined
 
@@ -73,7 +74,7 @@ def reply_delay_seconds(question: np.ndarray, reply: np.ndarray) -> float | None
     return float(answered[0] / SAMPLE_RATE_HZ - (asked[-1] + 1) * TICK_SECONDS)
 
 
-def _ask(model: Compact, question: Question, seed: int) -> tuple[Row, np.ndarray]:
+def _ask(model: Compact | Moshi, question: Question, seed: int) -> tuple[Row, np.ndarray]:
     audio = read_audio(question.path)
     frames: list[np.ndarray] = []
     with model.session(seed=seed, realtime=True) as call:
@@ -90,7 +91,7 @@ def _ask(model: Compact, question: Question, seed: int) -> tuple[Row, np.ndarray
 
 
 def evaluate_questions(
-    model: Compact, questions: Sequence[Question], judge: Judge, seed: int, busy_cores: int
+    model: Compact | Moshi, questions: Sequence[Question], judge: Judge, seed: int, busy_cores: int
 ) -> Report:
     with busy_processes(busy_cores):
         asked = [_ask(model, q, seed) for q in tqdm(questions, unit="question", disable=None)]

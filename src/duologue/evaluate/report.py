@@ -10,7 +10,7 @@ from typing import Any
 import llvmlite.binding
 import torch
 
-from duologue.files import replacing
+from duologue.files import write_text
 
 REPORT_VERSION = 1
 Row = dict[str, Any]
@@ -44,5 +44,4 @@ class Report:
             "torch": torch.__version__,
         }
         document = {"version": REPORT_VERSION, "machine": machine, **vars(self)}
-        with replacing(path) as scratch:
-            scratch.write_text(json.dumps(document, indent=1, ensure_ascii=False), "utf-8")
+        write_text(path, json.dumps(document, indent=1, ensure_ascii=False))

@@ -6,7 +6,7 @@ import jiwer
 import numpy as np
 from whisper_normalizer.english import EnglishTextNormalizer
 
-from duologue.runtime.recognizer import load_recognizer
+from duologue.runtime.loaders import load_recognizer
 from duologue.runtime.results import joined
 
 JUDGE = "openai/whisper-small"

@@ -17,9 +17,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from duologue.kernels.rounding import Rounded, compensated, nearest
+
 PANEL = 64
 GROUP = 64
 GROUP_HEADER_BYTES = 4 * PANEL
+_PIECE_WEIGHTS = 2**19  # rounded at once, so that the passes over them stay in cache
 _FLOATS = {32: torch.float32, 16: torch.float16}
 
 
@@ -47,17 +50,17 @@ def panel_bytes(outputs: int, inputs: int, bits: int) -> int:
     return inputs * panel_width(outputs, bits) * bits // 8
 
 
-def _quantize(groups: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
-    """[..., GROUP] -> levels, and each group's step and lowest value."""
-    top = 2**bits - 1
-    smallest, largest = groups.aminmax(dim=-1, keepdim=True)
-    lowest = smallest.half()
-    step = ((largest - lowest) / top).half().clamp(min=2**-24)
-    return ((groups - lowest) / step).round_().clamp_(0, top).byte(), step, lowest
+def packed_bytes(outputs: int, inputs: int, bits: int) -> int:
+    return -(-outputs // panel_width(outputs, bits)) * panel_bytes(outputs, inputs, bits)
 
 
-def pack(weight: Tensor, bits: int) -> Tensor:
-    """[outputs, inputs] -> [panels, panel bytes]"""
+def turned(rows: Tensor) -> Tensor:
+    """[N, inputs] -> [N, groups, GROUP], padded and rotated."""
+    return F.pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP)) @ rotation()
+
+
+def pack(weight: Tensor, bits: int, moments: Tensor | None = None) -> Tensor:
+    """[outputs, inputs] -> [panels, panel bytes]. `moments` of turned inputs guide rounding."""
     outputs, inputs = weight.shape
     width = panel_width(outputs, bits)
     if bits >= 16:
@@ -65,14 +68,17 @@ def pack(weight: Tensor, bits: int) -> Tensor:
         return (
             padded.view(-1, width, inputs).transpose(1, 2).flatten(1).contiguous().view(torch.uint8)
         )
-    return torch.cat([_pack_levels(rows, bits) for rows in weight.split(8 * PANEL)])
+    if moments is not None:
+        return _lay_out(compensated(turned(weight), moments, bits), bits)
+    pieces = weight.split(PANEL * max(1, _PIECE_WEIGHTS // (PANEL * inputs)))
+    return torch.cat([_lay_out(nearest(turned(rows), bits), bits) for rows in pieces])
 
 
-def _pack_levels(weight: Tensor, bits: int) -> Tensor:
-    padded = F.pad(weight.float(), (0, -weight.shape[1] % GROUP, 0, -weight.shape[0] % PANEL))
-    turned = padded.unflatten(1, (-1, GROUP)) @ rotation()
-    groups = turned.unflatten(0, (-1, PANEL)).transpose(1, 2)
-    levels, step, lowest = _quantize(groups, bits)  # [panels, groups, PANEL, ...]
+def _lay_out(rounded: Rounded, bits: int) -> Tensor:
+    padding = (0, 0, 0, 0, 0, -len(rounded.levels) % PANEL)
+    levels, step, lowest = (  # [panels, groups, PANEL, ...]
+        F.pad(part, padding).unflatten(0, (-1, PANEL)).transpose(1, 2) for part in rounded
+    )
     if bits == 4:
         levels = levels[..., : GROUP // 2] | levels[..., GROUP // 2 :] << 4
     header = torch.cat([step, lowest], 2).flatten(2).contiguous().view(torch.uint8)

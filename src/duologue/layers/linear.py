@@ -51,8 +51,8 @@ class Linear(nn.Module):
         super().__init__()
         self.inputs, self.outputs = inputs, outputs
         self.norm, self.activation, self.min_bits = norm, activation, min_bits
-        rows = 2 * outputs if activation == "gated_silu" else outputs
-        self.weight = nn.Parameter(torch.empty(rows, inputs))
+        self.rows = 2 * outputs if activation == "gated_silu" else outputs
+        self.weight = nn.Parameter(torch.empty(self.rows, inputs))
         nn.init.uniform_(self.weight, -(inputs**-0.5), inputs**-0.5)
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
         self.scale = None if scale is None else nn.Parameter(torch.full((outputs,), scale))

@@ -12,8 +12,8 @@ import jinja2.sandbox
 import torch
 from tokenizers.decoders import DecodeStream
 
-from duologue.checkpoints.hub import model_folder, read_json, read_tokenizer
-from duologue.checkpoints.llama import load_llama
+from duologue.checkpoints.hub import read_json, read_tokenizer
+from duologue.checkpoints.llama import chat_folder, load_llama
 from duologue.checkpoints.loading import Device
 from duologue.errors import DuologueError
 from duologue.files import StrPath, read_text
@@ -69,8 +69,7 @@ def _template(folder: Path, settings: dict[str, object]) -> jinja2.Template:
 
 class LocalModel:
     def __init__(self, source: StrPath, *, device: Device = "cpu", bits: int = 8) -> None:
-        needed = ("config.json", "tokenizer.json", "tokenizer_config.json")
-        folder = model_folder(source, needed, ("generation_config.json", "chat_template.jinja"))
+        folder = chat_folder(source)
         self.model, self.device = load_llama(folder, bits=bits, device=device), device
         self.tokenizer = read_tokenizer(folder)
         self._template = _template(folder, read_json(folder / "tokenizer_config.json"))

@@ -7,6 +7,7 @@ import numpy as np
 
 from duologue import stored
 from duologue.audio import FRAME_SAMPLES
+from duologue.audio.samples import regrouped, whole_frames
 from duologue.files import StrPath
 from duologue.runtime.codec import CHUNK_FRAMES, Codec
 
@@ -29,16 +30,9 @@ def read_codes(path: StrPath) -> Encoded:
 
 def encode_blocks(codec: Codec, blocks: Iterable[np.ndarray]) -> Encoded:
     stream, codes, samples = codec.stream(), [], 0
-    held: list[np.ndarray] = []
-    done = 0
-    for block in blocks:
-        held.append(block)
+    for block in regrouped(blocks, CHUNK_FRAMES * FRAME_SAMPLES):
         samples += len(block)
-        if samples - done >= 8 * CHUNK_FRAMES * FRAME_SAMPLES:  # small blocks would be slow
-            codes.append(stream.encode(np.concatenate(held)))
-            held, done = [], samples
-    filling = np.zeros(-samples % FRAME_SAMPLES, np.float32)
-    codes.append(stream.encode(np.concatenate([*held, filling])))
+        codes.append(stream.encode(whole_frames(block)))
     return Encoded(np.concatenate(codes, 1), samples)
 
 

@@ -9,13 +9,13 @@ from duologue.checkpoints.loading import Device
 from duologue.errors import DuologueError
 from duologue.files import StrPath
 from duologue.runtime.chat import ChatModel, LocalModel
+from duologue.runtime.chat_remote import RemoteModel
 from duologue.runtime.engine import Call
 from duologue.runtime.listener import Heard, ListenerSession
-from duologue.runtime.recognizer import Recognizer, load_recognizer
 from duologue.runtime.results import Event, EventType, Frame, Word, joined
 from duologue.runtime.session import seeded
-from duologue.runtime.thinker import Exchange, Thinker
-from duologue.runtime.voice import Utterance, Voice, load_voice
+from duologue.runtime.thinker import Exchange, Recognizer, Thinker
+from duologue.runtime.voice import Utterance, Voice
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RECOGNIZER = "openai/whisper-base.en"
@@ -50,6 +50,9 @@ class CompactAgent:
     def busy(self) -> bool:
         speaking = self._ears.tracker.frames > 0 and self._ears.tracker.silent_frames == 0
         return speaking or bool(self._turn is not None or self._reply or self._unreported)
+
+    def end_input(self) -> None:
+        """The silence that follows ends the turn."""
 
     def close(self) -> None:
         self._thinker.close()
@@ -195,32 +198,7 @@ class Compact:
         return Call(CompactAgent(self.voice, thinker, rng), realtime)
 
 
-def load(
-    name: str = "compact",
-    *,
-    device: Device = "cpu",
-    bits: int | None = None,
-    llm: StrPath | None = None,
-    llm_name: str | None = None,
-    recognizer: StrPath | None = None,
-    voice: StrPath = "voice",
-    system_prompt: str = SYSTEM_PROMPT,
-) -> Compact:
-    """A dialogue model. By default the words run at 8 bits, and the audio at 16.
-
-    `llm` is a hub id, a folder or an OpenAI-compatible URL, where `llm_name` picks the model.
-    """
-    if name != "compact":
-        raise DuologueError(f"There is no dialogue model called {name}. This release has compact.")
-    word_bits = 8 if bits is None else bits
-    chat: ChatModel
-    if isinstance(llm, str) and llm.startswith(("http://", "https://")):
-        from duologue.runtime.chat_remote import RemoteModel
-
-        chat = RemoteModel(llm, llm_name)
-    else:
-        chat = LocalModel(llm or CHAT_MODEL, device=device, bits=word_bits)
-    ears = load_recognizer(recognizer or RECOGNIZER, device=device, bits=word_bits)
-    return Compact(
-        load_voice(voice, device=device, bits=max(word_bits, 16)), ears, chat, system_prompt
-    )
+def load_chat(source: StrPath, name: str | None, device: Device, bits: int) -> ChatModel:
+    if isinstance(source, str) and source.startswith(("http://", "https://")):
+        return RemoteModel(source, name)
+    return LocalModel(source, device=device, bits=bits)

@@ -26,6 +26,8 @@ class Agent(Protocol):
     def step(self, mic: np.ndarray, may_wait: bool) -> Frame:
         """Hear one frame. With `may_wait`, thinking takes no time on the stream's clock."""
 
+    def end_input(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -45,6 +47,10 @@ class Call(Session):
     def feed(self, chunk: ArrayLike) -> list[Frame]:
         self._check_open()
         return [self._step(mic) for mic in self._framer.push(chunk)]
+
+    def end_input(self) -> None:
+        """Say that only silence will follow, so that a translation can finish."""
+        self._agent.end_input()
 
     def _step(self, mic: np.ndarray) -> Frame:
         # Live audio must never wait for the thinker. A file must, or it would end unanswered.

@@ -21,8 +21,8 @@ from duologue.runtime.session import Session
 _CHUNK_FRAMES = 64
 _AUDIBLE_DB = -60
 _PLAYBACK_HOLD_FRAMES = 8  # playback holds the floor through pauses of this length
-_SHORTEST_PAUSE_FRAMES, _LONGEST_PAUSE_FRAMES = 3, 14
-_SURE_INTERRUPTING, _SURE_FINISHED = 0.7, 0.6
+_SHORTEST_PAUSE_FRAMES, _LONGEST_PAUSE_FRAMES = 5, 11
+_SURE_INTERRUPTING, _SURE_FINISHED = 0.8, 0.75
 
 
 class TurnTracker:

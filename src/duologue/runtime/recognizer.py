@@ -33,6 +33,7 @@ _EARLIEST_CUT_SECONDS = 18
 _QUICK_WINDOW_SECONDS, _QUICK_MARGIN_SECONDS = 12, 4
 _LONG_PAUSE_SECONDS = 2
 _SILENT_DB = -80
+_ATTENTION_LEAD_SECONDS = 0.08  # ahead of the sound, measured on speech with known word times
 # Whisper's own rules (Radford et al., §4.5): what counts as no speech, and as a failed decoding.
 _NO_SPEECH, _UNLIKELY, _REPETITIVE = 0.6, -1.0, 2.4
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6)
@@ -156,6 +157,7 @@ class Recognizer:
         starts = np.append(
             token_starts(torch.stack(weights).cpu().numpy()) * POSITION_SECONDS, seconds
         )
+        starts += _ATTENTION_LEAD_SECONDS
         spaced = (self._tokenizer.decode([token]).startswith(" ") for token in tokens)
         edges = [i for i, space in enumerate(spaced) if space or i == 0] + [len(tokens)]
         bounds = np.array([edges[:-1], edges[1:]]).T
@@ -195,14 +197,3 @@ def _windows(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
                 audio = audio[cut:]
             held, count = [audio], len(audio)
     yield np.concatenate(held)
-
-
-def load_recognizer(
-    source: StrPath = DEFAULT_RECOGNIZER,
-    *,
-    language: str | None = None,
-    device: Device = "cpu",
-    bits: int = 8,
-) -> Recognizer:
-    """A Whisper model. `language` is a code such as "en"; by default it is detected."""
-    return Recognizer(source, language, device, bits)

@@ -11,7 +11,7 @@ import numpy as np
 
 from duologue.audio import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_RATE_HZ
 from duologue.audio.samples import Framer
-from duologue.files import replacing
+from duologue.files import write_text
 from duologue.runtime.engine import Call
 from duologue.runtime.results import Event, Frame, Word
 
@@ -35,8 +35,7 @@ class Transcript:
                 for event in sorted(self.events, key=lambda event: event.time)
             ],
         }
-        with replacing(path) as scratch:
-            scratch.write_text(json.dumps(document, indent=1, ensure_ascii=False), "utf-8")
+        write_text(path, json.dumps(document, indent=1, ensure_ascii=False))
 
 
 class Loudspeaker:
@@ -83,13 +82,16 @@ class Loudspeaker:
         return bool(self._queued.any())
 
 
-def _microphone(blocks: Iterable[np.ndarray], busy: Callable[[], bool]) -> Iterator[np.ndarray]:
+def _microphone(
+    blocks: Iterable[np.ndarray], call: Call, loudspeaker: Loudspeaker
+) -> Iterator[np.ndarray]:
     framer = Framer()
     for block in blocks:
         yield from framer.push(block)
     yield from framer.flush()
+    call.end_input()
     for frame in range(round(RUN_ON_SECONDS / FRAME_SECONDS)):
-        if frame >= _GRACE_FRAMES and not busy():
+        if frame >= _GRACE_FRAMES and not (call.busy or loudspeaker.busy):
             return
         yield np.zeros(FRAME_SAMPLES, np.float32)
 
@@ -109,7 +111,7 @@ def converse(
     """
     transcript, loudspeaker = Transcript(), Loudspeaker(BUFFER_SECONDS if realtime else 0)
     began = time.monotonic()
-    for index, mic in enumerate(_microphone(blocks, lambda: call.busy or loudspeaker.busy), 1):
+    for index, mic in enumerate(_microphone(blocks, call, loudspeaker), 1):
         if realtime:
             time.sleep(max(0, began + index * FRAME_SECONDS - time.monotonic()))
         (frame,) = call.feed(mic)

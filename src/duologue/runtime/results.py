@@ -43,5 +43,12 @@ class Frame:
         return "".join(f" {word.text}" for word in self.words if word.speaker == "model")
 
 
+@dataclass(frozen=True)
+class Speech:
+    audio: np.ndarray
+    words: list[Word]  # those that were really spoken
+    interrupted_at: float | None
+
+
 def joined(words: list[Word]) -> str:
     return " ".join(word.text for word in words)

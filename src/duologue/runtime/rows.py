@@ -1,6 +1,6 @@
 """Pausing and resetting single rows of a batched state. Both keep every tensor's address."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,9 +10,18 @@ from torch import Tensor
 def leaves(state: Any) -> Iterator[Tensor]:
     if isinstance(state, Tensor):
         yield state
-    elif state is not None:
+    elif isinstance(state, list | tuple):
         for part in state:
             yield from leaves(part)
+
+
+def mapped(change: Callable[[Tensor], Tensor], state: Any) -> Any:
+    if isinstance(state, Tensor):
+        return change(state)
+    if not isinstance(state, list | tuple):
+        return state
+    parts = [mapped(change, part) for part in state]
+    return state._make(parts) if hasattr(state, "_make") else parts
 
 
 def commit(state: Any, updated: Any, live: Tensor) -> None:
@@ -22,6 +31,6 @@ def commit(state: Any, updated: Any, live: Tensor) -> None:
             old.copy_(torch.where(live.view(-1, *[1] * (old.ndim - 1)), new, old))
 
 
-def reset(state: Any, row: int) -> None:
+def reset(state: Any, row: int | slice) -> None:
     for tensor in leaves(state):
         tensor[row] = 0

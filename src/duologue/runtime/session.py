@@ -6,6 +6,8 @@ import numpy as np
 
 from duologue.errors import DuologueError
 
+MAX_CHARACTERS = 100_000  # about two hours of speech
+
 
 class Session:
     """One stream's state. Use it in a `with` block, from one thread at a time."""
@@ -31,3 +33,12 @@ def seeded(seed: int | None) -> np.random.Generator:
     if seed is not None and seed < 0:
         raise DuologueError(f"seed is {seed}; it must be 0 or more.")
     return np.random.default_rng(seed)
+
+
+def check_speech(text: str, speed: float) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise DuologueError(
+            f"The text has {len(text)} characters; the limit is {MAX_CHARACTERS}. Split it."
+        )
+    if not 0.5 <= speed <= 2:
+        raise DuologueError(f"speed is {speed}; it must be from 0.5 to 2.")

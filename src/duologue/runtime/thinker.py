@@ -5,14 +5,19 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Protocol
 
 import numpy as np
 
 from duologue.runtime.chat import Chat, Message
-from duologue.runtime.recognizer import Recognizer
 from duologue.runtime.results import Word, joined
 from duologue.text.phrases import PhraseCutter
 from duologue.text.pronounce import Phrase, pronounce
+
+
+class Recognizer(Protocol):
+    def transcribe(self, audio: np.ndarray, *, quick: bool = False) -> list[Word]: ...
 
 
 @dataclass(eq=False)
@@ -53,7 +58,7 @@ def as_messages(system_prompt: str, exchanges: Sequence[Exchange]) -> list[Messa
         elif text:
             messages.append({"role": role, "content": text})
 
-    for exchange, following in zip(exchanges, [*exchanges[1:], None], strict=True):
+    for exchange, following in zip_longest(exchanges, exchanges[1:]):
         add("user", joined(exchange.heard or []))
         if not (exchange.too_soon and following and following.heard):
             add("assistant", " ".join(exchange.said))

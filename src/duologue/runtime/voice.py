@@ -2,7 +2,6 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,34 +16,26 @@ from duologue.errors import DuologueError
 from duologue.files import StrPath
 from duologue.models.lslm import Lslm
 from duologue.runtime.codec import CHUNK_FRAMES, Codec, load_codec
+from duologue.runtime.generator import Generator, Step
 from duologue.runtime.inference import inference
 from duologue.runtime.listener import ListenerSession
-from duologue.runtime.lm import Generator
-from duologue.runtime.results import Word
+from duologue.runtime.results import Speech, Word
 from duologue.runtime.sampling import Sampling
-from duologue.runtime.session import seeded
+from duologue.runtime.session import check_speech, seeded
 from duologue.streams import SAMPLE
 from duologue.text.phrases import cut_phrases
 from duologue.text.pronounce import Phrase, pronounce
 from duologue.text.spelling import is_readable
 
-MAX_CHARACTERS = 100_000  # about two hours of speech
 SAMPLING = Sampling(temperature=0.5, top_k=32)
 _FADE_SAMPLES = 120
-
-
-@dataclass(frozen=True)
-class Speech:
-    audio: np.ndarray
-    words: list[Word]  # those that were really spoken
-    interrupted_at: float | None
 
 
 class Utterance:
     """Speaks phrases one frame at a time. Its words are timed from its first frame."""
 
     def __init__(self, voice: "Voice", rng: np.random.Generator, speed: float = 1.0) -> None:
-        self._model, self._generator = voice.model, voice.generator
+        self._model, self._generator, self._sampling = voice.model, voice.generator, voice.sampling
         self._device, self._rng, self._speed = voice.codec.device, rng, speed
         self._decoder = voice.codec.stream()
         self._free = torch.full((1, voice.model.config.codebooks), SAMPLE, device=self._device)
@@ -86,10 +77,9 @@ class Utterance:
         model = self._model
         uniform = torch.from_numpy(self._rng.random(self._free.shape, np.float32)).to(self._device)
         fused = None if heard is None else model.fusion(heard)
-        frame, state = self._generator.step(
-            self._free, uniform, self._state, added=self._text[0], fused=fused
-        )
-        codes = frame[0].cpu().numpy()
+        step = Step(self._free, uniform, self._sampling, self._sampling, self._text[0], fused)
+        made, state = self._generator.step(step, self._state)
+        codes = made.frame[0].cpu().numpy()
         if codes[0] == model.config.irq:
             # With nothing to hear, IRQ is a slip of sampling; draw again.
             return heard is None and self.step(None)
@@ -129,10 +119,6 @@ class Utterance:
 
 
 def _phrases(text: str) -> list[list[str]]:
-    if len(text) > MAX_CHARACTERS:
-        raise DuologueError(
-            f"The text has {len(text)} characters; the limit is {MAX_CHARACTERS}. Split it."
-        )
     phrases = cut_phrases(text)
     for word in (word for phrase in phrases for word in phrase):
         if not is_readable(word):
@@ -145,7 +131,7 @@ def _phrases(text: str) -> list[list[str]]:
 class Voice:
     def __init__(self, model: Lslm, codec: Codec, sampling: Sampling = SAMPLING) -> None:
         self.model, self.codec = model, codec
-        self.generator = Generator(model.lm, sampling, sampling)
+        self.generator, self.sampling = Generator(model.lm), sampling
 
     def speak(
         self,
@@ -156,8 +142,7 @@ class Voice:
         speed: float = 1.0,
     ) -> Speech:
         """`listen` is what the microphone hears from the moment that the speech begins."""
-        if not 0.5 <= speed <= 2:
-            raise DuologueError(f"speed is {speed}; it must be from 0.5 to 2.")
+        check_speech(text, speed)
         phrases = filter(None, map(pronounce, _phrases(text)))
         utterance = Utterance(self, seeded(seed), speed)
         ears = ListenerSession(self.model.listener)
@@ -188,7 +173,7 @@ class Voice:
         )
 
 
-def load_voice(source: StrPath = "voice", *, device: Device = "cpu", bits: int = 16) -> Voice:
+def load_lslm_voice(source: StrPath = "voice", *, device: Device = "cpu", bits: int = 16) -> Voice:
     """The bundled voice, or a trained one from a folder or hub id."""
     codec = load_codec(device=device, bits=bits)
     return Voice(load_lslm(source, codec.model.codebook_vectors(), bits=bits, device=device), codec)
