@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+import duologue
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -15,6 +17,13 @@ def test_python_examples_run(page, printed, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)), {})
     assert printed in capsys.readouterr().out
+
+
+def test_token_example_runs(family):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)
+    names = {"duologue": duologue, "folder": family("personaplex"), "user_codes": [0] * 8}
+    exec(example, names)
+    assert len(names["tokens"]) == 17
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

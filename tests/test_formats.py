@@ -1,0 +1,50 @@
+"""What users have stored must open in every release. Never regenerate these samples."""
+
+import numpy as np
+import pytest
+import torch
+from conftest import SAMPLES
+
+import duologue
+from duologue import DuologueError, stored
+from duologue.checkpoints.llama import load_llama
+from duologue.data.shards import read_shard, unpack_text
+from duologue.runtime.codes import decode_blocks, read_codes
+from duologue.runtime.results import joined
+
+
+def test_codes(codec, recognizer):
+    audio = np.concatenate(list(decode_blocks(codec, read_codes(SAMPLES / "v1.mimi"))))
+    assert len(audio) == 32_001
+    assert joined(recognizer.transcribe(audio)).startswith("Tell me about the moon")
+
+
+def test_shard():
+    records = [
+        (unpack_text(r["text"]), r["codes"].tolist()) for r in read_shard(SAMPLES / "v1.shard")
+    ]
+    assert records == [("é", [[2] * 8] * 2), ("two", [[3] * 8] * 3)]
+
+
+def test_checkpoint():
+    model = duologue.load_listener(SAMPLES / "v1-listener", bits=32).model
+    features, _ = model(torch.arange(3840.0).sin().view(1, 2, -1), model.init_state(1))
+    assert model.head(features).flatten().tolist() == pytest.approx(
+        [-0.676, 1.149, 0.304], abs=0.01
+    )
+
+
+def test_packed():
+    model = load_llama(SAMPLES / "v1-packed", bits=4)
+    logits = model.head(model(torch.tensor([[[1], [5], [2]]]))[0])[0, -1].tolist()
+    assert logits == pytest.approx([-0.09, -0.44, 0.14, -0.39, -0.25, 1.14, -0.07, -2.1], abs=0.05)
+
+
+def test_a_later_version_and_another_kind_are_named(tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setitem(stored.VERSIONS, "codes", 99)
+        stored.write(tmp_path / "a.mimi", "codes", {})
+    with pytest.raises(DuologueError, match=r"format 99.*Upgrade"):
+        read_codes(tmp_path / "a.mimi")
+    with pytest.raises(DuologueError, match="not a Duologue codes file"):
+        read_codes(SAMPLES / "v1.shard")
