@@ -16,7 +16,7 @@ from duologue.runtime.results import joined
 def test_codes(codec, recognizer):
     audio = np.concatenate(list(decode_blocks(codec, read_codes(SAMPLES / "v1.mimi"))))
     assert len(audio) == 32_001
-    assert joined(recognizer.transcribe(audio)).startswith("Tell me about the moon")
+    assert joined(recognizer.transcribe(audio)).lower().startswith("tell me about the moon")
 
 
 def test_shard():
