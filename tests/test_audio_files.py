@@ -1,3 +1,6 @@
+import os
+import threading
+
 import av
 import numpy as np
 import pytest
@@ -110,3 +113,24 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         interrupted()
     assert list(tmp_path.iterdir()) == [path]
     assert len(read_audio(path)) == 24_000
+
+
+def test_joined_and_padded_mp3_files(tmp_path):
+    path = save(tmp_path / "a.mp3", "libmp3lame", 44_100, "mono", tone(44_100))
+    path.write_bytes(path.read_bytes() * 2 + bytes(2000))
+    assert len(read_audio(path)) == pytest.approx(48_000, rel=0.06)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_named_pipe(tmp_path):
+    write_audio(tmp_path / "a.wav", tone(24_000))
+    os.mkfifo(pipe := tmp_path / "pipe.wav")
+    threading.Thread(target=pipe.write_bytes, args=[(tmp_path / "a.wav").read_bytes()]).start()
+    assert len(read_audio(pipe)) == 24_000
+
+
+@pytest.mark.parametrize("audio", [np.zeros((2, 24_000)), np.zeros(100, np.int16)])
+def test_audio_in_the_wrong_form_is_not_written(tmp_path, audio):
+    with pytest.raises(DuologueError, match="must be"):
+        write_audio(tmp_path / "a.wav", audio)
+    assert not list(tmp_path.iterdir())

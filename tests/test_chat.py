@@ -126,6 +126,9 @@ def test_remote_failures(chat_server, monkeypatch):
     with pytest.raises(DuologueError, match=r"serves a, b\. Choose one"):
         RemoteModel(chat_server.url)
     monkeypatch.setenv("DUOLOGUE_LLM_KEY", "secret")
+    chat_server.reply = ""
+    with pytest.raises(DuologueError, match="gave no text"):
+        list(RemoteModel(chat_server.url, "b").reply([user("Hi")]))
     chat_server.status = 401
     with pytest.raises(DuologueError, match=r"answered 401.*DUOLOGUE_LLM_KEY"):
         list(RemoteModel(chat_server.url, "b").reply([user("Hi")]))

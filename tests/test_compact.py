@@ -7,8 +7,10 @@ from conftest import RATE, clip, silence
 import duologue
 from duologue.runtime.chat_remote import RemoteModel
 from duologue.runtime.compact import Compact
+from duologue.runtime.engine import Call
 from duologue.runtime.recording import Loudspeaker, converse
 from duologue.runtime.results import Frame, Word, joined
+from duologue.runtime.thinker import Thinker
 
 LONG = (
     "The moon goes around the earth once a month, and it always shows us the same face. "
@@ -82,7 +84,20 @@ def test_going_on_after_a_pause_is_one_turn(model, chat_server, example, pause):
     assert len(times(transcript, "reply_ended")) == 1
 
 
-def test_it_carries_on_after_an_interruption_without_words(model, example, monkeypatch):
+@pytest.mark.parametrize("still_thinking", [False, True])
+def test_it_carries_on_after_an_interruption_without_words(
+    model, example, monkeypatch, still_thinking
+):
+    publish = Thinker._publish
+
+    def cut_short_once(thinker, exchange, *arguments):
+        publish(thinker, exchange, *arguments)
+        monkeypatch.setattr(Thinker, "_publish", publish)
+        del exchange.phrases[1:]
+        exchange.complete = False
+
+    if still_thinking:
+        monkeypatch.setattr(Thinker, "_publish", cut_short_once)
     transcribe = model.recognizer.transcribe
 
     def only_the_question(audio, quick):
@@ -90,7 +105,7 @@ def test_it_carries_on_after_an_interruption_without_words(model, example, monke
         return words if "moon" in joined(words) else []
 
     monkeypatch.setattr(model.recognizer, "transcribe", only_the_question)
-    transcript, _ = talk(model, np.concatenate([clip(example, 0, 5), clip(example, 15, 16.3)]))
+    transcript, _ = talk(model, np.concatenate([clip(example, 0, 3.8), clip(example, 15, 16.3)]))
     assert len(times(transcript, "interrupted")) == 1
     assert said(transcript, "model") == LONG
 
@@ -157,3 +172,16 @@ def test_a_late_frame_is_heard_late_and_silence_takes_the_time_back():
     assert (edges / RATE).tolist() == pytest.approx([0.10, 0.18, 0.21, 0.29, 0.34, 0.42])
     assert [played[i].words[0].start for i in (0, 1, 3)] == [0.10, 0.21, 0.34]
     assert [len(frame.events) for frame in played] == [0, 1, 0, 0, 0, 0]
+
+
+def test_a_recording_ends_although_the_models_silence_is_not_zero():
+    class Humming:
+        busy = False
+        end_input = close = lambda self: None
+
+        def step(self, mic, may_wait):
+            return Frame(0.0, np.full(1920, 1e-6, np.float32))
+
+    frames = []
+    converse(Call(Humming(), False), [silence(0.8)], frames.append, realtime=False)
+    assert len(frames) == 10 + 5 + 1

@@ -72,7 +72,7 @@ def test_hibiki_is_told_when_the_input_ends(family, example, steps, tmp_path, mo
     files = ["--input", str(tmp_path / "in.wav"), "--output", str(tmp_path / "out.wav")]
     assert main(["talk", "--model", str(family("hibiki")), *files]) == 0
     ends = [bool((request.heard[5:] == 2048).all()) for request, _ in steps[1:]]
-    assert ends == [False] * 10 + [True] + [False] * 9
+    assert ends == [False] * 10 + [True] + [False] * 10
     assert json.loads((tmp_path / "out.json").read_text())["words"][0]["speaker"] == "model"
 
 

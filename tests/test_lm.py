@@ -10,10 +10,11 @@ from moshi.conditioners import ConditionAttributes
 from moshi.models import loaders
 
 from duologue import DuologueError, load_codec, load_lm
-from duologue.checkpoints.kyutai import KyutaiCheckpoint
+from duologue.checkpoints.kyutai import NAMES, KyutaiCheckpoint
 from duologue.runtime import precision, rows
 from duologue.runtime.batch import Batch, Request
 from duologue.runtime.generator import Generator, Guidance
+from duologue.runtime.quantizing import quantize_to
 from duologue.streams import EPAD, PAD
 
 FRAMES = 150  # twice round our ring, and seven times round the window
@@ -256,3 +257,18 @@ def test_precision_follows_the_machine(
     else:
         assert precision.choose_precision(moshi_7b, "cpu", None, None) == chosen
         assert ("live calls will lag" in caplog.text) == (gb_per_second == 30)
+
+
+def test_an_adapter_needs_its_own_unquantized_base(family, adapter, tmp_path):
+    quantize_to(tmp_path / "packed", family("moshi"), 4, [])
+    assert len({path.stat().st_mode for path in (tmp_path / "packed").iterdir()}) == 1
+    for base, message in [(tmp_path / "packed", "is quantized"), (family("stt"), "has n_q 16")]:
+        with pytest.raises(DuologueError, match=message):
+            load_lm(adapter[0], base=base)
+
+
+def test_an_output_folder_does_not_hide_a_models_name(family, tmp_path, monkeypatch):
+    monkeypatch.setitem(NAMES, "stt", family("stt"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "stt").mkdir()
+    assert load_lm("stt").settings.model_type == "stt"

@@ -7,15 +7,14 @@ from conftest import clip, silence
 from torch.testing import assert_close
 
 import duologue
-from duologue.checkpoints.hub import model_folder
-from duologue.checkpoints.whisper import FILES, load_whisper
+from duologue.checkpoints.whisper import load_whisper, whisper_folder
 from duologue.runtime.results import joined
 from duologue.runtime.word_times import token_starts
 
 
 @torch.no_grad()
 def test_whisper_equals_transformers(example):
-    folder = model_folder("openai/whisper-tiny", FILES)
+    folder = whisper_folder("openai/whisper-tiny")
     audio = soxr.resample(example, 24_000, 16_000)
     features = transformers.WhisperFeatureExtractor()(
         audio, sampling_rate=16_000, return_tensors="pt"

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from duologue.text.phrases import MAX_CHARACTERS, PhraseCutter, cut_phrases
 from duologue.text.pronounce import pronounce
-from duologue.text.spelling import spell
+from duologue.text.spelling import spell, spell_all
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,11 @@ from duologue.text.spelling import spell
 )
 def test_spelling(word, said):
     assert spell(word) == said
+
+
+def test_the_currency_follows_a_scale():
+    said = [text for text, _ in spell_all(["$2.25", "billion,", "$1,250.5"])]
+    assert said == ["2.25", "billion dollars", "1,250.5 dollars"]
 
 
 def test_phrases_end_with_sentences_and_the_first_may_end_at_a_clause():

@@ -47,6 +47,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     scratch.mkdir(parents=True)
     try:
         yield scratch
+        for file in scratch.iterdir():  # safetensors writes private files, whatever the umask
+            file.chmod(scratch.stat().st_mode & 0o666)
         if path.exists():
             path.rmdir()
         scratch.rename(path)

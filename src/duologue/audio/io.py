@@ -8,9 +8,10 @@ from pathlib import Path
 import av
 import numpy as np
 import soxr
+from numpy.typing import ArrayLike
 
 from duologue.audio import SAMPLE_RATE_HZ
-from duologue.audio.samples import finite, to_int16
+from duologue.audio.samples import as_samples, finite, to_int16
 from duologue.errors import DuologueError
 from duologue.files import StrPath, replacing
 
@@ -18,6 +19,7 @@ AUDIO_SUFFIXES = frozenset(
     ".3gp .aac .aif .aiff .amr .caf .flac .m4a .mka .mkv .mov .mp3 .mp4 .oga .ogg .opus .wav "  # noqa: SIM905
     ".webm .wma".split()
 )
+_MOST_CHANNELS = 16
 _WAV_MAX_BYTES = 2**32 - 64
 # Formats whose header states the length, and the seconds by which a whole file may fall short of
 # it. The others, such as MP3 and Ogg, are streams: any beginning of one is a valid file.
@@ -44,15 +46,26 @@ def _decode(path: StrPath) -> Iterator[tuple[np.ndarray, int]]:
             raise DuologueError(f"{path} has no audio track.")
         stream = container.streams.audio[0]
         stated = float((stream.duration or 0) * (stream.time_base or 0))
-        seconds, shape = 0.0, None
+        seconds, shape, skipped = 0.0, None, None
         for packet in container.demux(stream):
-            for frame in packet.decode():
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError as error:
+                # Tags, padding and a cut last packet are usual in streams, and FFmpeg skips them.
+                if container.format.name in _LENGTH_TOLERANCE:
+                    raise
+                frames, skipped = [], error
+            for frame in frames:
                 if shape != (shape := (frame.format.name, frame.layout.name, frame.sample_rate)):
                     to_float = av.AudioResampler("flt")  # changes the sample format only
                 for block in to_float.resample(frame):
                     seconds += block.samples / block.sample_rate
                     mono = finite(block.to_ndarray()).reshape(block.samples, -1).mean(1)
                     yield mono, block.sample_rate
+        if skipped and not seconds:
+            raise skipped
+        if not Path(path).is_file():  # a pipe, whose header cannot know its length
+            return
         if container.format.name == "wav":
             stated = _stated_wav_seconds(path, stream.bit_rate)
         if seconds < stated - _LENGTH_TOLERANCE.get(container.format.name, stated):
@@ -112,7 +125,14 @@ def wav_writer(path: StrPath, channels: int = 1) -> Iterator[Callable[[np.ndarra
         yield append
 
 
-def write_audio(path: StrPath, audio: np.ndarray) -> None:
-    """Write [samples] or [samples, channels] at 24 kHz as a 16-bit WAV file."""
-    with wav_writer(path, 1 if audio.ndim == 1 else audio.shape[1]) as append:
-        append(audio)
+def write_audio(path: StrPath, audio: ArrayLike) -> None:
+    """Write floats at 24 kHz, [samples] or [samples, channels], as a 16-bit WAV file."""
+    array = np.asarray(audio)
+    channels = array.shape[1] if array.ndim == 2 else 1
+    if array.ndim not in (1, 2) or not 1 <= channels <= _MOST_CHANNELS:
+        raise DuologueError(
+            f"audio has shape {list(array.shape)}; it must be [samples], or [samples, channels] "
+            f"with at most {_MOST_CHANNELS} channels."
+        )
+    with wav_writer(path, channels) as append:
+        append(as_samples(array.ravel()))

@@ -1,5 +1,6 @@
 """A Moshi-family model in Kyutai's layout: finding its files, loading it, and writing it back."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -31,6 +32,8 @@ NAMES = {
     "stt": "kyutai/stt-1b-en_fr",
     "tts": "kyutai/tts-1.6b-en_fr",
 }
+VOICES = "voices.tgz"
+_NOT_EXPORTED = ("quantize", "lora", "mimi_config_name", "packed_bits")
 _WEIGHTS, _ADAPTER, _MERGED = "model.safetensors", "lora.safetensors", "consolidated.safetensors"
 _MIMI, _TOKENIZER = "tokenizer-e351c8d8-checkpoint125.safetensors", "tokenizer_spm_32k_3.model"
 
@@ -40,43 +43,66 @@ class KyutaiCheckpoint:
 
     def __init__(self, source: StrPath, base: StrPath | None = None) -> None:
         """`base` has whatever a fine-tuned model lacks. moshi-finetune's default is ours too."""
-        self.source = source if Path(source).is_dir() else NAMES.get(str(source), source)
-        self._base = NAMES.get(str(base or "moshi"), base) or ""
+        # A folder that merely shares a model's name, such as one for outputs, does not hide it.
+        is_model = any(Path(source).glob("*.safetensors"))
+        self.source = source if is_model else NAMES.get(str(source), source)
+        self._base_source = base or "moshi"
         self._config_path = find_file(self.source, "config.json")
         table = read_json(self._config_path) if self._config_path else {}
         self.settings = parse_config(table, str(self._config_path))
         self.config = model_config(self.settings)
 
-    def _own(self, name: str) -> Path | None:
-        return find_file(self.source, name)
+    @cached_property
+    def _merged(self) -> Path | None:
+        """Whole weights, as fine-tuning leaves them."""
+        return find_file(self.source, _MERGED) if Path(self.source).is_dir() else None
 
     @cached_property
-    def _tuned(self) -> tuple[Path | None, Path | None]:
-        """What fine-tuning left: whole weights, or else an adapter."""
+    def _adapter(self) -> Path | None:
         s = self.settings
-        if Path(self.source).is_dir() and (merged := self._own(_MERGED)):
-            return merged, None
-        return None, model_file(
-            self.source, s.lora_name or _ADAPTER
-        ) if s.lora or s.lora_name else None
+        if self._merged or not (s.lora or s.lora_name):
+            return None
+        return model_file(self.source, s.lora_name or _ADAPTER)
 
-    def _file(self, name: str) -> Path:
-        return self._own(name) or model_file(self._base if any(self._tuned) else self.source, name)
+    @cached_property
+    def _base(self) -> "KyutaiCheckpoint":
+        base = KyutaiCheckpoint(self._base_source)
+        for key in ("dim", "num_layers", "n_q", "text_card"):
+            if (ours := getattr(self.settings, key)) != (theirs := getattr(base.settings, key)):
+                raise DuologueError(
+                    f"{self.source} has {key} {ours}, and {base.source} has {theirs}. "
+                    "Name the model that it was tuned from with --base."
+                )
+        return base
+
+    def file(self, name: str) -> Path:
+        if path := find_file(self.source, name):
+            return path
+        return model_file(self._base.source if self._merged or self._adapter else self.source, name)
 
     @cached_property
     def weights(self) -> Path:
-        usual = "model.q8.safetensors" if self.settings.quantize else _WEIGHTS
-        return self._tuned[0] or self._file(self.settings.moshi_name or usual)
+        s = self.settings
+        name = s.moshi_name or ("model.q8.safetensors" if s.quantize else _WEIGHTS)
+        if not self._adapter:
+            return self._merged or model_file(self.source, name)
+        path = find_file(self.source, name) or self._base.weights
+        if packed_bits(path):
+            raise DuologueError(
+                f"{path} is quantized, so {self._adapter} cannot be merged into it. "
+                "Give the original as the base, and quantize the result."
+            )
+        return path
 
     @property
     def codec_source(self) -> StrPath:
         """Every published model brings the same Mimi; a folder may leave it out."""
         name = self.settings.mimi_name
-        return self._file(name) if name else self._own(_MIMI) or mimi.PUBLISHED
+        return self.file(name) if name else find_file(self.source, _MIMI) or mimi.PUBLISHED
 
     @cached_property
     def tokenizer(self) -> sentencepiece.SentencePieceProcessor:
-        path = self._file(self.settings.tokenizer_name or _TOKENIZER)
+        path = self.file(self.settings.tokenizer_name or _TOKENIZER)
         try:
             tokenizer = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
         except RuntimeError as error:
@@ -87,19 +113,13 @@ class KyutaiCheckpoint:
             )
         return tokenizer
 
-    @property
-    def packed_bits(self) -> int | None:
-        """The precision of a folder that `duologue quantize` wrote."""
-        path = Path(self.source, _WEIGHTS)
-        return packed_bits(path) if path.is_file() else None
-
     def tensors(self) -> NamedTensors:
-        if self.packed_bits:
+        if self.settings.packed_bits:
             raise DuologueError(f"{self.source} is already quantized. Use the original.")
-        return read_tensors(self.settings, self.config, self.weights, self._tuned[1])
+        return read_tensors(self.settings, self.config, self.weights, self._adapter)
 
     def load(self, *, bits: int | None, device: Device = "cpu") -> RQTransformer:
-        files = [path for path in (self.weights, self._tuned[1], self._config_path) if path]
+        files = [path for path in (self.weights, self._adapter, self._config_path) if path]
         return load_model(
             lambda: RQTransformer(self.config), self.tensors, files, bits=bits, device=device
         )
@@ -110,25 +130,22 @@ class KyutaiCheckpoint:
             safetensors.torch.save_file(self._fused(dtype), scratch / _WEIGHTS)
             self.write_companions(scratch)
 
-    def write_companions(self, folder: Path) -> None:
-        """Everything that goes beside a model.safetensors."""
+    def write_companions(self, folder: Path, bits: int | None = None) -> None:
+        """Everything that goes beside a model.safetensors, which is packed if `bits` is given."""
         (folder / _TOKENIZER).write_bytes(self.tokenizer.serialized_model_proto())
         if Path(codec := self.codec_source).is_file():
             shutil.copyfile(codec, folder / _MIMI)
         else:
             tensors = in_kyutai_layout(TensorFiles(model_folder(codec)))
             safetensors.torch.save_file(tensors, folder / _MIMI)
+        if self.settings.model_type == "personaplex":
+            with contextlib.suppress(DuologueError):  # it works without packaged voices
+                shutil.copyfile(self.file(VOICES), folder / VOICES)
         table = dataclasses.asdict(self.settings)
+        table = {key: value for key, value in table.items() if not key.startswith(_NOT_EXPORTED)}
         table |= {"moshi_name": _WEIGHTS, "mimi_name": _MIMI, "tokenizer_name": _TOKENIZER}
-        for key in (
-            "quantize",
-            "lora",
-            "lora_rank",
-            "lora_scaling",
-            "lora_name",
-            "mimi_config_name",
-        ):
-            del table[key]
+        if bits:
+            table["packed_bits"] = bits
         if self.settings.conditioners is None:
             del table["conditioners"], table["fuser"]
         (folder / "config.json").write_text(json.dumps(table, indent=1))

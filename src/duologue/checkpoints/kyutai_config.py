@@ -76,6 +76,7 @@ class KyutaiConfig:
     tokenizer_name: str | None = None
     lora_name: str | None = None
     quantize: bool = False
+    packed_bits: int | None = None  # our own key, which `duologue quantize` writes
     lora: bool = False
     lora_rank: int = 128
     lora_scaling: float = 2.0

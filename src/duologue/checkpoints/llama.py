@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from duologue.checkpoints.hub import TensorFiles, model_folder, read_json
+from duologue.checkpoints.hub import TensorFiles, model_file, model_folder, read_json
 from duologue.checkpoints.loading import Device, NamedTensors, load_model, pair_up
 from duologue.errors import DuologueError
 from duologue.files import StrPath
@@ -38,6 +38,7 @@ def _llama3_slowdown(rope: dict[str, Any], period: float, head_size: int) -> tup
 
 
 def chat_folder(source: StrPath) -> Path:
+    read_config(model_file(source, "config.json").parent)  # refuses before the weights download
     return model_folder(source, FILES, OPTIONAL_FILES)
 
 

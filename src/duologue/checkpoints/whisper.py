@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from duologue.audio.mel import mel_filters
-from duologue.checkpoints.hub import TensorFiles, read_json
+from duologue.checkpoints.hub import TensorFiles, find_file, model_folder, read_json
 from duologue.checkpoints.loading import Device, NamedTensors, load_model, stack_taps
 from duologue.errors import DuologueError
+from duologue.files import StrPath
 from duologue.layers.transformer import TransformerConfig
 from duologue.models.whisper import FFT_SAMPLES, RATE_HZ, Whisper, WhisperConfig
 
-FILES = ("config.json", "generation_config.json", "tokenizer.json")
+_FILES = ("config.json", "generation_config.json", "tokenizer.json")
 
 _SELF = {
     "qkv.norm": ["self_attn_layer_norm"],
@@ -80,11 +81,15 @@ def _tensors(files: TensorFiles, c: WhisperConfig) -> NamedTensors:
                 )
 
 
+def whisper_folder(source: StrPath) -> Path:
+    config = find_file(source, "config.json")  # refuses before the weights download
+    if not config or read_json(config).get("model_type") != "whisper":
+        raise DuologueError(f"{source} is not a Whisper model; try openai/whisper-base.")
+    return model_folder(source, _FILES)
+
+
 def load_whisper(folder: Path, *, bits: int | None, device: Device = "cpu") -> Whisper:
-    theirs = read_json(folder / "config.json")
-    if theirs.get("model_type") != "whisper":
-        raise DuologueError(f"{folder} is not a Whisper model; try openai/whisper-base.")
-    config, files = _config(theirs), TensorFiles(folder)
+    config, files = _config(read_json(folder / "config.json")), TensorFiles(folder)
     return load_model(
         lambda: Whisper(config),
         lambda: _tensors(files, config),

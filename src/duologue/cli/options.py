@@ -46,7 +46,7 @@ def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
 
 
-def check_distinct(output: Path, *inputs: Path | None) -> None:
+def check_distinct(output: Path, *inputs: Path | str | None) -> None:
     for path in inputs:
-        if path and path.exists() and output.exists() and path.samefile(output):
+        if path and Path(path).exists() and output.exists() and output.samefile(path):
             raise DuologueError(f"{output} is also an input. Choose another output.")

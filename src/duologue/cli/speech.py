@@ -6,7 +6,14 @@ import json
 import sys
 from pathlib import Path
 
-from duologue.cli.options import Commands, add_precision, add_seed, check_distinct, command
+from duologue.cli.options import (
+    Commands,
+    add_base,
+    add_precision,
+    add_seed,
+    check_distinct,
+    command,
+)
 from duologue.errors import DuologueError
 
 _SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
@@ -24,6 +31,7 @@ def add_commands(commands: Commands) -> None:
         "--voice", help="for Kyutai's models: a voice's name, embedding or recording"
     )
     speak.add_argument("--speed", type=float, default=1.0, help="from 0.5 to 2 (default: 1)")
+    add_base(speak)
     add_precision(speak)
     add_seed(speak)
 
@@ -39,6 +47,7 @@ def add_commands(commands: Commands) -> None:
         "--format", choices=_SUFFIXES, help="(default: as --output ends, or text)"
     )
     transcribe.add_argument("--output", type=Path, help="a file or folder (default: print)")
+    add_base(transcribe)
     add_precision(transcribe)
 
 
@@ -48,14 +57,18 @@ def _speak(options: argparse.Namespace) -> None:
     from duologue.runtime.loaders import load_voice
     from duologue.runtime.results import joined
 
-    check_distinct(options.output, options.listen)
+    check_distinct(options.output, options.listen, options.voice)
     text = (
         decode_text(sys.stdin.buffer.read(), "The input") if options.text == "-" else options.text
     )
     mic = read_audio(options.listen) if options.listen else None
     with wav_writer(options.output) as append:
         voice = load_voice(
-            options.model, voice=options.voice, device=options.device, bits=options.bits
+            options.model,
+            voice=options.voice,
+            base=options.base,
+            device=options.device,
+            bits=options.bits,
         )
         speech = voice.speak(text, mic, seed=options.seed, speed=options.speed)
         append(speech.audio)
@@ -84,7 +97,11 @@ def _transcribe(options: argparse.Namespace) -> int:
     if form in ("srt", "vtt") and len(paths) > 1 and not targets:
         raise DuologueError("Each recording's subtitles need a file. Give a folder with --output.")
     recognizer = load_recognizer(
-        options.model, language=options.language, device=options.device, bits=options.bits
+        options.model,
+        language=options.language,
+        base=options.base,
+        device=options.device,
+        bits=options.bits,
     )
 
     def transcribe(path: Path, counted: Counted) -> str | None:

@@ -96,7 +96,7 @@ def _talk(options: argparse.Namespace) -> int:
         from duologue.runtime.timeline import draw_timeline
 
     output: Path = options.output
-    check_distinct(output, options.input)
+    check_distinct(output, options.input, options.voice)
     if options.input.is_file():  # a damaged file is found now, and not minutes into the call
         for _ in stream_audio(options.input):
             pass

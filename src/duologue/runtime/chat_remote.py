@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import httpx
@@ -45,7 +45,7 @@ class RemoteModel:
             raise DuologueError(
                 f"No answer from {self._shown} ({error}). Is the server running?"
             ) from error
-        except (json.JSONDecodeError, KeyError, TypeError) as error:
+        except (json.JSONDecodeError, LookupError, TypeError, AttributeError) as error:
             raise DuologueError(
                 f"{self._shown} does not answer like an OpenAI-compatible API."
             ) from error
@@ -65,6 +65,18 @@ class RemoteModel:
         """Nothing is sent before the user has spoken."""
 
     def reply(self, messages: list[Message]) -> Generator[str, None, None]:
+        empty = True
+        with closing(self._pieces(messages)) as pieces:
+            for piece in pieces:
+                empty = empty and not piece.strip()
+                yield piece
+        if empty:
+            raise DuologueError(
+                f"{self._shown} gave no text in {MAX_REPLY_TOKENS} tokens. "
+                "Use a model that answers without reasoning first."
+            )
+
+    def _pieces(self, messages: list[Message]) -> Generator[str, None, None]:
         body = {
             "model": self._name,
             "messages": messages,
@@ -85,4 +97,4 @@ class RemoteModel:
                 if "error" in chunk:
                     raise DuologueError(f"{self._shown} reported an error: {chunk['error']}")
                 for choice in chunk["choices"][:1]:  # a usage report has none
-                    yield choice["delta"].get("content") or ""
+                    yield (choice.get("delta") or {}).get("content") or ""

@@ -12,8 +12,8 @@ from duologue.audio.samples import Framer
 from duologue.runtime.results import Frame
 from duologue.runtime.session import Session
 
-_AHEAD_SECONDS, _MOST_AHEAD_SECONDS = 0.5, 1.0
-_FORGETTING = 0.97  # for each frame, so that a burst of buffered audio stops counting
+_AHEAD_SECONDS, _MOST_AHEAD_SECONDS = 1.2, 2.0  # live chunks of up to a second stay below the first
+_FORGETTING = 0.99  # for each frame, so that a burst of buffered audio stops counting
 
 
 class Agent(Protocol):

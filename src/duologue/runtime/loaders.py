@@ -23,8 +23,10 @@ _USES = {"stt": "transcribe", "tts": "speak"}
 
 
 def is_kyutai(source: StrPath) -> bool:
-    config = source not in NAMES and find_file(source, "config.json")
-    return "architectures" not in read_json(config) if config else source in NAMES
+    if source in NAMES:
+        return True
+    config = find_file(source, "config.json")
+    return bool(config and "architectures" not in read_json(config))
 
 
 def _checkpoint(source: StrPath, use: str, base: StrPath | None = None) -> KyutaiCheckpoint:
@@ -84,6 +86,7 @@ def load_recognizer(
     source: StrPath = DEFAULT_RECOGNIZER,
     *,
     language: str | None = None,
+    base: StrPath | None = None,
     device: Device = "cpu",
     bits: int | None = None,
 ) -> Recognizer | StreamingRecognizer:
@@ -92,20 +95,25 @@ def load_recognizer(
         return Recognizer(source, language, device, 8 if bits is None else bits)
     if language:
         raise DuologueError(f"{source} always detects the language. Leave the setting out.")
-    return StreamingRecognizer(_language_model(_checkpoint(source, "transcribe"), device, bits))
+    return StreamingRecognizer(
+        _language_model(_checkpoint(source, "transcribe", base), device, bits)
+    )
 
 
 def load_voice(
     source: StrPath = "voice",
     *,
     voice: StrPath | Sequence[StrPath] | None = None,
+    base: StrPath | None = None,
     device: Device = "cpu",
     bits: int | None = None,
 ) -> "Voice | StreamingVoice":
     """The bundled voice, one that you trained, or a Kyutai TTS model, which takes `voice`."""
     if source != "voice" and is_kyutai(source):
         voices = [voice] if isinstance(voice, str | os.PathLike) else voice or []
-        return StreamingVoice(_language_model(_checkpoint(source, "speak"), device, bits), voices)
+        return StreamingVoice(
+            _language_model(_checkpoint(source, "speak", base), device, bits), voices
+        )
     if voice:
         raise DuologueError(f"{source} has one speaker. Kyutai's TTS models take a voice.")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from duologue.audio import SAMPLE_RATE_HZ
 from duologue.audio.io import read_audio
-from duologue.checkpoints.hub import model_file
+from duologue.checkpoints.kyutai import VOICES
 from duologue.errors import DuologueError
 from duologue.files import StrPath
 from duologue.runtime.lm import LanguageModel
@@ -47,7 +47,7 @@ def _from_clip(lm: LanguageModel, path: Path) -> np.ndarray:
 
 
 def _packaged(lm: LanguageModel, name: str) -> bytes:
-    with tarfile.open(model_file(lm.checkpoint.source, "voices.tgz")) as archive:
+    with tarfile.open(lm.checkpoint.file(VOICES)) as archive:
         members = {
             PurePosixPath(m.name).stem: m for m in archive if m.isfile() and m.name.endswith(".pt")
         }

@@ -71,7 +71,7 @@ def choose_precision(
         check_bits(bits)
     if cache_bits not in (None, 32, 16, 8):
         raise DuologueError(f"cache_bits is {cache_bits!r}; it must be 32, 16 or 8.")
-    if stored := checkpoint.packed_bits:
+    if stored := checkpoint.settings.packed_bits:
         if bits not in (None, stored):
             raise DuologueError(f"{checkpoint.source} holds {stored}-bit weights, not {bits}-bit.")
         bits = stored

@@ -79,7 +79,7 @@ def quantize_to(
     with replacing_folder(output) as scratch:
         if is_kyutai(source) or not find_file(source, "config.json"):  # Moshi 7B has none
             checkpoint = KyutaiCheckpoint(source, base)
-            checkpoint.write_companions(scratch)
+            checkpoint.write_companions(scratch, bits)
             if calibration:
                 lm = LanguageModel(checkpoint, "cpu", 4, None)
                 moments = _moments(lm.model, _conversations(lm, calibration), bits)

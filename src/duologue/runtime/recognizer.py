@@ -14,9 +14,9 @@ from torch import Tensor
 from duologue.audio import FRAME_SAMPLES, SAMPLE_RATE_HZ
 from duologue.audio.activity import TICK_SAMPLES, runs, speech_ticks
 from duologue.audio.samples import as_samples, level_db
-from duologue.checkpoints.hub import model_folder, read_json, read_tokenizer
+from duologue.checkpoints.hub import read_json, read_tokenizer
 from duologue.checkpoints.loading import Device
-from duologue.checkpoints.whisper import FILES, load_whisper
+from duologue.checkpoints.whisper import load_whisper, whisper_folder
 from duologue.errors import DuologueError
 from duologue.files import StrPath
 from duologue.layers.linear import argmax
@@ -47,7 +47,7 @@ class _Decoding(NamedTuple):
 
 class Recognizer:
     def __init__(self, source: StrPath, language: str | None, device: Device, bits: int) -> None:
-        folder = model_folder(source, FILES)
+        folder = whisper_folder(source)
         self.model, self._device = load_whisper(folder, bits=bits, device=device), device
         self._tokenizer = read_tokenizer(folder)
         settings = read_json(folder / "generation_config.json")

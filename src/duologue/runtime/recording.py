@@ -78,8 +78,9 @@ class Loudspeaker:
         return heard
 
     @property
-    def busy(self) -> bool:
-        return bool(self._queued.any())
+    def queued_samples(self) -> int:
+        """Up to the last one that makes a sound."""
+        return len(np.trim_zeros(self._queued, "b"))
 
 
 def _microphone(
@@ -91,9 +92,13 @@ def _microphone(
     yield from framer.flush()
     call.end_input()
     for frame in range(round(RUN_ON_SECONDS / FRAME_SECONDS)):
-        if frame >= _GRACE_FRAMES and not (call.busy or loudspeaker.busy):
-            return
+        if frame >= _GRACE_FRAMES and not call.busy:
+            break
         yield np.zeros(FRAME_SAMPLES, np.float32)
+    # Only what is queued now: a native model's silence is never exactly zero.
+    yield from np.zeros(
+        (-(-loudspeaker.queued_samples // FRAME_SAMPLES), FRAME_SAMPLES), np.float32
+    )
 
 
 def converse(

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import dropwhile, zip_longest
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from duologue.runtime.chat import Chat, Message
 from duologue.runtime.results import Word, joined
 from duologue.text.phrases import PhraseCutter
 from duologue.text.pronounce import Phrase, pronounce
+from duologue.text.spelling import spell
 
 
 class Recognizer(Protocol):
@@ -36,6 +37,7 @@ class Exchange:
     # Written by the thinker.
     heard: list[Word] | None = None
     phrases: list[Phrase] = field(default_factory=list)
+    complete: bool = False  # the phrases are the whole answer
     finished: bool = False
     error: Exception | None = None
 
@@ -109,16 +111,22 @@ class Thinker:
         messages = as_messages(self._system_prompt, exchanges)
         if not self._wanted(exchange):
             return
-        if messages and messages[-1]["role"] == "user":
-            with closing(self._chat.reply(messages)) as pieces:
-                self._publish(exchange, pieces)
-        elif len(exchanges) > 1 and exchanges[-2].cut_off:  # it stopped for a sound without words
-            self._publish(exchange, [" ".join(exchanges[-2].unsaid)])
+        said: list[str] = []
+        if not (messages and messages[-1]["role"] == "user"):  # a sound without words
+            if len(exchanges) < 2 or not exchanges[-2].cut_off:
+                return
+            if exchanges[-2].complete:
+                return self._publish(exchange, [" ".join(exchanges[-2].unsaid)], [])
+            if not messages or messages[-1]["role"] != "assistant":
+                return
+            said = messages.pop()["content"].split()  # ask again, and leave these out
+        with closing(self._chat.reply(messages)) as pieces:
+            self._publish(exchange, pieces, said)
 
     def _wanted(self, exchange: Exchange) -> bool:
         return exchange.wants_reply and not (exchange.abandoned or exchange.cut_off or self._closed)
 
-    def _publish(self, exchange: Exchange, pieces: Iterable[str]) -> None:
+    def _publish(self, exchange: Exchange, pieces: Iterable[str], said: list[str]) -> None:
         def cut() -> Iterator[list[str]]:
             cutter = PhraseCutter(early_start=True)
             for piece in pieces:
@@ -126,8 +134,17 @@ class Thinker:
                     return
                 yield from cutter.feed(piece)
             yield from cutter.finish()
+            exchange.complete = True
 
-        for phrase in filter(None, map(pronounce, cut())):
+        def is_said(word: str) -> bool:
+            if said and said[0] == word:
+                return bool(said.pop(0))
+            if spell(word)[0]:  # from the first new word on, everything is spoken
+                said.clear()
+            return bool(said)
+
+        fresh = (list(dropwhile(is_said, words)) for words in cut())
+        for phrase in filter(None, map(pronounce, fresh)):
             with self._progress:
                 exchange.phrases.append(phrase)
                 self._progress.notify_all()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from duologue.text import espeak
-from duologue.text.spelling import spell
+from duologue.text.spelling import spell_all
 
 START, END = "^", "$"  # the silences around a phrase
 
@@ -35,8 +35,7 @@ def pronounce(words: Sequence[str]) -> Phrase | None:
     """None if there is nothing to say. Words without a sound (markup, emoji) are left out."""
     clauses: list[list[tuple[str, str]]] = [[]]
     marks = []
-    for word in words:
-        said, mark = spell(word)
+    for word, (said, mark) in zip(words, spell_all(words), strict=True):
         if said:
             clauses[-1].append((word, said))
         if mark and clauses[-1]:

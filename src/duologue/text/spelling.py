@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 _ABBREVIATIONS = {
     "mr.": "mister", "mrs.": "missus", "ms.": "miz", "dr.": "doctor", "prof.": "professor",
@@ -11,16 +12,30 @@ _ABBREVIATIONS = {
 }  # fmt: skip
 _CURRENCIES = {"$": "dollar", "£": "pound", "€": "euro"}
 _SIGNS = {"°C": " degrees Celsius", "°F": " degrees Fahrenheit", "°": " degrees", "−": "-"}
-_MONEY = re.compile(r"([$£€])(\d[\d,]*)(?:\.(\d\d))?(?![\d.])")
+_MONEY = re.compile(r"([$£€])(\d+(?:,\d{3})*)(?:\.(\d+))?")
+_SCALES = ("thousand", "million", "billion", "trillion")
 _ENDING = re.compile(r"[.,;:!?…—–\"')\]*_`]*$")
 _INITIALS = re.compile(r"(?:[A-Za-z]\.){2,}|[A-HJ-Z]\.")
 _KEPT_SIGNS = "'-.,:/%&+=@$£€×÷"
 
 
 def _money(match: re.Match[str]) -> str:
-    sign, whole, hundredths = match.groups()
-    unit = _CURRENCIES[sign] + ("" if whole == "1" else "s")
-    return f"{whole} {unit}" + (f" {int(hundredths)}" if hundredths and int(hundredths) else "")
+    sign, whole, decimals = match.groups("")
+    unit = _CURRENCIES[sign]
+    if len(decimals) not in (0, 2):
+        return f"{whole}.{decimals} {unit}s"
+    cents = f" {int(decimals)}" if decimals.strip("0") else ""
+    return f"{whole} {unit}{'' if whole == '1' else 's'}{cents}"
+
+
+def spell_all(words: Sequence[str]) -> list[tuple[str, str]]:
+    """`spell`, for words whose neighbours matter: "$5 million" is five million dollars."""
+    spelled = [spell(word) for word in words]
+    for index, (word, (scale, mark)) in enumerate(zip(words, spelled[1:], strict=False)):
+        if scale.lower() in _SCALES and (money := _MONEY.search(word)) and not spelled[index][1]:
+            spelled[index] = money[0][1:], ""
+            spelled[index + 1] = f"{scale} {_CURRENCIES[money[1]]}s", mark
+    return spelled
 
 
 def is_readable(word: str) -> bool:
