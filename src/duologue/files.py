@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,12 @@ StrPath = str | os.PathLike[str]
 
 def cache_folder() -> Path:
     return Path(os.environ.get("DUOLOGUE_CACHE") or platformdirs.user_cache_dir("duologue"))
+
+
+def announce(message: str) -> None:
+    """Tell someone at a terminal why filling a cache keeps them waiting."""
+    if sys.stderr and sys.stderr.isatty():
+        print(message, file=sys.stderr)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from duologue import stored
 from duologue.errors import DuologueError
-from duologue.files import cache_folder, replacing
+from duologue.files import announce, cache_folder, replacing
 from duologue.layers.linear import Linear
 from duologue.quantize import check_bits, pack_weight, quantize_
 
@@ -128,6 +128,7 @@ def _packed(
     path = _cache_path(model, files, bits)
     with contextlib.suppress(OSError, safetensors.SafetensorError):  # absent or damaged: rebuild
         return _read_packed(path)
+    announce(f"Packing {type(model).__name__} at {bits} bits. This happens once.")
     packed = convert(model, tensors(), bits, files[0])
     # A cache that cannot be written only costs time at the next start.
     with contextlib.suppress(OSError, DuologueError, safetensors.SafetensorError):

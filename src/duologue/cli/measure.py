@@ -77,7 +77,7 @@ def add_commands(commands: Commands) -> None:
     moshi.add_argument("--cache-bits", type=int, choices=(16, 8), default=8, help="(default: 8)")
     moshi.add_argument("--rows", type=positive, nargs="+", default=[1], help="batch sizes")
     moshi.add_argument("--context", type=positive, help="frames (default: the whole window)")
-    moshi.add_argument("--upstream", action="store_true", help="also Moshi 7B's, which needs 18 GB")
+    moshi.add_argument("--peers", action="store_true", help="also moshi (18 GB) and llama.cpp")
     add_precision(moshi, 4)
     parts = _suite(benchmarks, "parts", _parts, "Each part of compact.")
     add_device(parts)
@@ -162,7 +162,7 @@ def _moshi(options: argparse.Namespace) -> "Report":
     from duologue.evaluate.bench_moshi import bench_moshi
 
     o = options
-    return bench_moshi(o.shape, o.bits, o.cache_bits, o.rows, o.context, o.device, o.upstream)
+    return bench_moshi(o.shape, o.bits, o.cache_bits, o.rows, o.context, o.device, o.peers)
 
 
 def _quantization(options: argparse.Namespace) -> "Report":

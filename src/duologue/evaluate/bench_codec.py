@@ -28,7 +28,10 @@ def installed(makers: dict[str, Callable[[], Any]]) -> dict[str, Any]:
         try:
             made[name] = make()
         except ModuleNotFoundError:
-            print(f"{name} is not installed, so it is left out. See `make bench`.", file=sys.stderr)
+            print(
+                f"{name} is not installed, so it is left out. See docs/benchmarks.md.",
+                file=sys.stderr,
+            )
     return made
 
 

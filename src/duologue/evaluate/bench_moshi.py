@@ -15,6 +15,7 @@ from duologue.audio import FRAME_SAMPLES
 from duologue.checkpoints.kyutai_config import KyutaiConfig, model_config
 from duologue.checkpoints.loading import assign, skeleton
 from duologue.evaluate.bench_codec import installed, seconds_taken
+from duologue.evaluate.llama_cpp import llama_cpp_step_seconds
 from duologue.evaluate.report import Report, Row
 from duologue.kernels import packing
 from duologue.layers.linear import Linear
@@ -108,7 +109,7 @@ def bench_moshi(
     sizes: list[int],
     context: int | None,
     device: str,
-    upstream: bool,
+    peers: bool,
 ) -> Report:
     settings = SHAPES[shape]
     context = min(context or settings.context, settings.context)
@@ -145,10 +146,17 @@ def bench_moshi(
         del step
     del model
     gc.collect()
-    for name, seconds in installed(
-        {"moshi": lambda: _upstream(device)} if upstream else {}
-    ).items():
-        rows.append(
-            {"system": f"{name}, bfloat16", "rows": 1, "context": 3000, "step ms": 1e3 * seconds}
-        )
+    temporal = model_config(settings).temporal
+    others: dict[str, Callable[[], Row]] = {}
+    if peers and device == "cpu":
+        others["llama.cpp, Q4_0, temporal only"] = lambda: {
+            "context": 0,
+            "step ms": 1e3 * llama_cpp_step_seconds(temporal, settings.text_card),
+        }
+    if peers and shape == "moshi":
+        others["moshi, bfloat16"] = lambda: {
+            "context": temporal.context,
+            "step ms": 1e3 * _upstream(device),
+        }
+    rows += [{"system": name, "rows": 1, **row} for name, row in installed(others).items()]
     return Report(f"{shape}, {bits} bits, {cache_bits}-bit cache", rows)

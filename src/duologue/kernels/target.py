@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite.binding
 import numba
 
-from duologue.files import cache_folder
+from duologue.files import announce, cache_folder
 
 
 def _features() -> frozenset[str]:
@@ -28,11 +28,14 @@ ACCUMULATORS = 24 if "avx512f" in FEATURES else 6  # 16-float vectors that stay 
 # Numba notices edits to a kernel's own file only, so the folder is named after all of them.
 _sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 SOURCE_DIGEST = hashlib.sha256(_sources).hexdigest()[:16]
+_FOLDER = cache_folder() / "kernels" / SOURCE_DIGEST
+if not _FOLDER.exists():
+    announce("Compiling kernels for this processor. This happens once.")
 
 
 def _cached(decorator: Callable[[Any], Any], function: Any) -> Any:
     config: Any = numba.config
-    usual, config.CACHE_DIR = config.CACHE_DIR, str(cache_folder() / "kernels" / SOURCE_DIGEST)
+    usual, config.CACHE_DIR = config.CACHE_DIR, str(_FOLDER)
     try:
         return decorator(function)
     finally:

@@ -184,6 +184,7 @@ class Compact:
     ) -> None:
         self.voice, self.recognizer, self.chat = voice, recognizer, chat
         self.system_prompt = system_prompt
+        voice.speak("Hi.")  # loads espeak-ng and the kernels now, and not within a frame
 
     def session(
         self,
