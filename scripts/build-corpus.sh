@@ -18,6 +18,6 @@ clips esc10 noises --speaker '/\d-(\d+)-\w\.ogg' --exclude '1-40730-A|2-96460-A'
 clips sonic-pi noises
 clips impulse-responses responses
 
-duologue prepare teacher "$sources/sentences.txt" "$sources/clinc150.json" --limit 36500 \
+duologue prepare teacher "$sources/sentences.txt" "$sources/clinc150.json" --limit 37000 \
   --output "$corpus/teacher"
 duologue prepare codes "$corpus/teacher" --bits 8 --output "$corpus/codes"

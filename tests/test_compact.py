@@ -74,7 +74,7 @@ def test_an_interruption_stops_it_and_is_answered(model, chat_server, example):
     assert not times(transcript, "gap")
 
 
-@pytest.mark.parametrize("pause", [0.3, 0.7, 1.0])
+@pytest.mark.parametrize("pause", [0.3, 0.7, 1.4])
 def test_going_on_after_a_pause_is_one_turn(model, chat_server, example, pause):
     audio = np.concatenate([clip(example, 0, 1.8), silence(pause), clip(example, 15, 16.3)])
     transcript, _ = talk(model, audio)

@@ -27,7 +27,7 @@ SYSTEM_PROMPT = (
 _PRE_ROLL_FRAMES = 9  # speech is noticed after it began
 _THINK_AFTER_FRAMES = 2  # of a pause; the work is thrown away if the user goes on
 _PART_FRAMES, _LONGEST_PART_FRAMES = 125, 340  # a long turn is recognised in parts, cut at pauses
-_SAME_TURN_SECONDS = 1.0  # speech this soon after a turn's end continues that turn
+_SAME_TURN_SECONDS = 1.5  # speech this soon after a turn's end continues that turn
 _HISTORY_CHARACTERS, _HISTORY_EXCHANGES = 6000, 200
 
 
