@@ -122,3 +122,10 @@ def test_a_turn_survives_a_doubtful_pause_but_not_a_long_one():
         ("speech_started", 18),
         ("turn_ended", 29),
     ]
+
+
+def test_without_a_microphone_it_never_samples_irq():
+    voice = duologue.load_voice()
+    voice.model.lm.head.bias[voice.model.config.irq] += 1000
+    assert voice.speak("Go on to the end.").interrupted_at is None
+    assert voice.speak("Go on to the end.", silence(1)).interrupted_at == 0.08

@@ -36,6 +36,7 @@ class Step(NamedTuple):
     pad_bonus: Tensor | None = None  # [B], added to PAD's logit
     instead: Tensor | None = None  # [B, 3]: text to use for a drawn EPAD, PAD or word; or SAMPLE
     hidden: Tensor | None = None  # [B, S]: the inputs that the null row does not see
+    first_bias: Tensor | None = None  # added to all of the first stream's logits
 
 
 class Made(NamedTuple):
@@ -89,6 +90,8 @@ class Generator:
             return settle(stream, step.rest.draw(logits, numbers[stream]))
 
         logits = model.head(z) if guidance is None else _guided(model.head(z), guidance.text)
+        if step.first_bias is not None:
+            logits += step.first_bias
         if step.pad_bonus is not None:
             logits[:, 0, PAD] += step.pad_bonus
         text = drawn = step.first.draw(logits, numbers[0])

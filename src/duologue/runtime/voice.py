@@ -27,7 +27,7 @@ from duologue.text.phrases import cut_phrases
 from duologue.text.pronounce import Phrase, pronounce
 from duologue.text.spelling import is_readable
 
-SAMPLING = Sampling(temperature=0.5, top_k=32)
+SAMPLING = Sampling(temperature=0.7, top_k=32)
 _FADE_SAMPLES = 120
 
 
@@ -39,6 +39,8 @@ class Utterance:
         self._device, self._rng, self._speed = voice.codec.device, rng, speed
         self._decoder = voice.codec.stream()
         self._free = torch.full((1, voice.model.config.codebooks), SAMPLE, device=self._device)
+        self._no_irq = torch.zeros(voice.model.config.irq + 1, device=self._device)
+        self._no_irq[-1] = -torch.inf  # for when there is nothing to hear
         self.phrases: deque[Phrase] = deque()
         self._text: deque[Tensor] = deque()  # what is left of the current phrase, by frame
         self._coming: deque[Word] = deque()
@@ -78,11 +80,12 @@ class Utterance:
         uniform = torch.from_numpy(self._rng.random(self._free.shape, np.float32)).to(self._device)
         fused = None if heard is None else model.fusion(heard)
         step = Step(self._free, uniform, self._sampling, self._sampling, self._text[0], fused)
+        if heard is None:
+            step = step._replace(first_bias=self._no_irq)
         made, state = self._generator.step(step, self._state)
         codes = made.frame[0].cpu().numpy()
         if codes[0] == model.config.irq:
-            # With nothing to hear, IRQ is a slip of sampling; draw again.
-            return heard is None and self.step(None)
+            return False
         self._state = state
         self._text.popleft()
         self._codes.append(codes)
