@@ -32,7 +32,7 @@ def test_it_says_the_text_at_the_times_that_it_reports(speech, recognizer):
     assert all(a.start < a.end <= b.start for a, b in itertools.pairwise(speech.words))
     for word in ("train", "market"):
         ours, theirs = (next(w for w in ws if w.text == word) for ws in (speech.words, heard))
-        assert ours.start == pytest.approx(theirs.start, abs=0.2)
+        assert ours.start < (theirs.start + theirs.end) / 2 < ours.end
 
 
 def test_seed_and_speed(voice, speech):
@@ -126,6 +126,6 @@ def test_a_turn_survives_a_doubtful_pause_but_not_a_long_one():
 
 def test_without_a_microphone_it_never_samples_irq():
     voice = duologue.load_voice()
-    voice.model.lm.head.bias[voice.model.config.irq] += 1000
+    voice.model.lm.head.bias[voice.model.config.irq] += 10_000
     assert voice.speak("Go on to the end.").interrupted_at is None
     assert voice.speak("Go on to the end.", silence(1)).interrupted_at == 0.08

@@ -14,6 +14,7 @@ from duologue.checkpoints.loading import Device
 from duologue.checkpoints.own import load_lslm
 from duologue.errors import DuologueError
 from duologue.files import StrPath
+from duologue.models.listener import INTERRUPTING
 from duologue.models.lslm import Lslm
 from duologue.runtime.codec import CHUNK_FRAMES, Codec, load_codec
 from duologue.runtime.generator import Generator, Step
@@ -27,8 +28,10 @@ from duologue.text.phrases import cut_phrases
 from duologue.text.pronounce import Phrase, pronounce
 from duologue.text.spelling import is_readable
 
-SAMPLING = Sampling(temperature=0.7, top_k=32)
+SAMPLING = Sampling(temperature=0.5, top_k=32)
 _FADE_SAMPLES = 120
+_PACE = 0.9  # a little slower than predicted is clearer
+_FOR_IRQ, _AGAINST_IRQ = 4.0, 0.4  # weights of the listener head's logit, by its sign
 
 
 class Utterance:
@@ -39,8 +42,7 @@ class Utterance:
         self._device, self._rng, self._speed = voice.codec.device, rng, speed
         self._decoder = voice.codec.stream()
         self._free = torch.full((1, voice.model.config.codebooks), SAMPLE, device=self._device)
-        self._no_irq = torch.zeros(voice.model.config.irq + 1, device=self._device)
-        self._no_irq[-1] = -torch.inf  # for when there is nothing to hear
+        self._bias = torch.zeros(voice.model.config.irq + 1, device=self._device)
         self.phrases: deque[Phrase] = deque()
         self._text: deque[Tensor] = deque()  # what is left of the current phrase, by frame
         self._coming: deque[Word] = deque()
@@ -60,7 +62,7 @@ class Utterance:
         model = self._model
         ids = torch.tensor([model.phoneme_ids(phrase.phonemes)], device=self._device)
         features, log_seconds = model.text(ids)
-        seconds = log_seconds.exp().clamp(0.01, 1) / self._speed
+        seconds = log_seconds.exp().clamp(0.01, 1) / (_PACE * self._speed)
         edges = self.seconds + np.cumsum([0, *seconds[0].tolist()])
         frames = math.ceil((edges[-1] - edges[0]) / FRAME_SECONDS)
         seconds[0, -1] += frames * FRAME_SECONDS - (edges[-1] - edges[0])
@@ -81,7 +83,11 @@ class Utterance:
         fused = None if heard is None else model.fusion(heard)
         step = Step(self._free, uniform, self._sampling, self._sampling, self._text[0], fused)
         if heard is None:
-            step = step._replace(first_bias=self._no_irq)
+            self._bias[-1] = -torch.inf
+        else:  # late fusion on top of middle fusion
+            logit = float(model.listener.head(heard)[0, 0, INTERRUPTING])
+            self._bias[-1] = logit * (_FOR_IRQ if logit > 0 else _AGAINST_IRQ)
+        step = step._replace(first_bias=self._bias)
         made, state = self._generator.step(step, self._state)
         codes = made.frame[0].cpu().numpy()
         if codes[0] == model.config.irq:
