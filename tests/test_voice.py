@@ -6,6 +6,7 @@ from conftest import RATE, clip, silence
 
 import duologue
 from duologue import DuologueError
+from duologue.audio.activity import TICK_SECONDS, speech_ticks
 from duologue.audio.io import find_audio
 from duologue.evaluate.barge_in import evaluate_barge_in
 from duologue.evaluate.scoring import word_error_percent
@@ -30,9 +31,15 @@ def test_it_says_the_text_at_the_times_that_it_reports(speech, recognizer):
     assert (joined(speech.words), speech.interrupted_at) == (TEXT, None)
     assert word_error_percent([TEXT], [joined(heard)]) < 15
     assert all(a.start < a.end <= b.start for a, b in itertools.pairwise(speech.words))
-    for word in ("train", "market"):
-        ours, theirs = (next(w for w in ws if w.text == word) for ws in (speech.words, heard))
-        assert ours.start < (theirs.start + theirs.end) / 2 < ours.end
+    sounding = np.flatnonzero(speech_ticks(speech.audio))[[0, -1]] * TICK_SECONDS
+    assert [speech.words[0].start, speech.words[-1].end] == pytest.approx(sounding, abs=0.12)
+    # Whisper's own times can be 0.2 s out for a single word.
+    starts = {word.text: word.start for word in heard}
+    offsets = [
+        abs(w.start - starts[w.text]) for w in speech.words if w.text in starts and w.text != "the"
+    ]
+    assert len(offsets) > 10
+    assert np.median(offsets) < 0.1
 
 
 def test_seed_and_speed(voice, speech):
