@@ -22,12 +22,12 @@ def tied_tables(codebooks: int) -> dict[str, int]:
     return tables
 
 
-def tied_audio_tables(config: RQConfig, codebooks: int) -> dict[str, int]:
+def tied_audio_tables(config: RQConfig, codebooks: int, heads: bool = True) -> dict[str, int]:
     """The same where text comes first, and then the codebooks of each speaker."""
     steps = config.depth.context if config.depth else 0
     tables = {f"embeddings.{k + 1}": k for k in range(len(config.streams) - 1)}
     tables |= {f"depth.embeddings.{k + 1}": k for k in range(steps - 1)}
-    tables |= {f"depth.heads.{k}": k for k in range(steps)}
+    tables |= {f"depth.heads.{k}": k for k in range(steps) if heads}
     return {name: k % codebooks for name, k in tables.items()}
 
 

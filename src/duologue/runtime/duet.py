@@ -33,8 +33,6 @@ class DuetSession(TtsSession):
     def __init__(self, lm: LanguageModel, **settings: Any) -> None:
         if settings.pop("codebooks", None):
             raise DuologueError(f"{lm.checkpoint.source} always uses all of its codebooks.")
-        # No guidance, as in the paper: it needs a model that was also trained without its text.
-        settings.setdefault("guidance", 1.0)
         super().__init__(lm, [], **settings)
         self._decoder = self._mixer = _Mixer(lm.codec)
         self._takes_turns, self._turns = True, 0

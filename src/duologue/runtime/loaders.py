@@ -36,17 +36,20 @@ def is_llama(source: StrPath) -> bool:
     return not is_kyutai(source) and bool(find_file(source, "config.json"))
 
 
+def _use(checkpoint: KyutaiCheckpoint) -> str:
+    return _USES.get(checkpoint.settings.model_type, "talk")
+
+
 def use_of(source: StrPath, base: StrPath | None = None) -> str:
     """The command that `compact` or a model of the Moshi family is for."""
-    if source == "compact":
-        return "talk"
-    return _USES.get(KyutaiCheckpoint(source, base).settings.model_type, "talk")
+    return "talk" if source == "compact" else _use(KyutaiCheckpoint(source, base))
 
 
 def _checkpoint(source: StrPath, use: str, base: StrPath | None = None) -> KyutaiCheckpoint:
-    if (meant := use_of(source, base)) != use:
+    checkpoint = KyutaiCheckpoint(source, base)
+    if (meant := _use(checkpoint)) != use:
         raise DuologueError(f"{source} is a model for `{meant}`, not for `{use}`.")
-    return KyutaiCheckpoint(source, base)
+    return checkpoint
 
 
 def _language_model(

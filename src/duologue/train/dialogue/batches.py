@@ -56,12 +56,11 @@ class Sequences:
         starts = record["times"][chosen, 0] + shift_seconds
         return align(tokens, starts, len(record["codes"]), always_epad=speaks)
 
-    def frames(self, window: Window, rng: Rng | None = None) -> np.ndarray:
-        """-> [T, S], with ABSENT where a stream has nothing. `rng` varies it for training."""
-        return self.row(window, rng)[0]
-
     def row(self, window: Window, rng: Rng | None = None) -> tuple[np.ndarray, list[Stretch]]:
-        """The frames, and the user's words in them if the recipe learns from those."""
+        """-> frames [T, S], and the user's words in them if the recipe learns from those.
+
+        ABSENT is where a stream has nothing. `rng` varies the frames for training.
+        """
         recipe, record, delay, k = self._recipe, window.record, self._delay, self.codebooks
         swap, mask, jitter = rng.random(3) if rng else (1, 1, 0.5)
         swapped = bool(

@@ -35,7 +35,7 @@ def draw_streams(
         tokenizer = new_tokenizer(corpus.texts(), recipe.vocabulary)
     sequences = Sequences(recipe, settings, tokenizer)
     window = corpus.windows("recordings", sequences.window_frames)[0][sample]
-    frames = torch.from_numpy(sequences.frames(window)[None, :_MOST_FRAMES])
+    frames = torch.from_numpy(sequences.row(window)[0][None, :_MOST_FRAMES])
     tokens = Layout(model_config(settings).streams).training_pair(frames)[1][0].T.numpy()
 
     figure = Figure(figsize=(2.5 + 0.13 * tokens.shape[1], 5), layout="constrained")

@@ -64,7 +64,8 @@ def with_streams(s: KyutaiConfig, recipe: DialogueRecipe) -> KyutaiConfig:
         was_two = s.tts_config.get("channels") == 2 and recipe.user == "optional"
         sides = 2 if recipe.user == "required" or was_two else 1
         tts = {"audio_delay": seconds} | ({"channels": 2} if sides == 2 else {})
-        if not recipe.text_mask_share:  # guidance compares with what it says without its text
+        # Guidance compares with what it says without its text. The paper's duet has none.
+        if sides == 2 or not recipe.text_mask_share:
             tts["guidance"] = 1.0
         new = replace(
             new, model_type="tts", n_q=sides * k, delays=(0, *side * sides), tts_config=tts

@@ -37,14 +37,11 @@ _logger = logging.getLogger(__name__)
 
 class Start(NamedTuple):
     settings: KyutaiConfig
-    tied: tuple[str, ...]  # the kinds of audio table that are
+    tied: bool  # its audio tables, to the codec's codebooks
+    plain_heads: bool  # even so
     tokenizer: Tokenizer | None = None
     tensors: Callable[[], NamedTensors] = lambda: iter(())
     checkpoint: KyutaiCheckpoint | None = None
-
-
-def _tied_kinds(tied: bool, plain_heads: bool) -> tuple[str, ...]:
-    return ("embeddings", *["heads"] * (not plain_heads)) if tied else ()
 
 
 def _from_llama(recipe: DialogueRecipe, source: str) -> Start:
@@ -63,8 +60,8 @@ def _from_llama(recipe: DialogueRecipe, source: str) -> Start:
                 tensor = torch.cat([words.mean(0).expand(SPECIAL_IDS, -1), words, initial])
             yield name, tensor
 
-    tied = _tied_kinds(recipe.model.tied, recipe.model.plain_heads)
-    return Start(new_settings(recipe.model, backbone), tied, tokenizer, tensors)
+    sizes = recipe.model
+    return Start(new_settings(sizes, backbone), sizes.tied, sizes.plain_heads, tokenizer, tensors)
 
 
 def find_start(recipe: DialogueRecipe, source: str | None) -> Start:
@@ -72,7 +69,7 @@ def find_start(recipe: DialogueRecipe, source: str | None) -> Start:
         if recipe.needs_start:
             raise SettingError("needs_start", "is true. Give --start-from with a trained model.")
         sizes = recipe.model
-        return Start(new_settings(sizes), _tied_kinds(sizes.tied, sizes.plain_heads))
+        return Start(new_settings(sizes), sizes.tied, sizes.plain_heads)
     if is_llama(source):
         return _from_llama(recipe, source)
     checkpoint = KyutaiCheckpoint(source)
@@ -90,12 +87,12 @@ def find_start(recipe: DialogueRecipe, source: str | None) -> Start:
     if checkpoint.settings.packed_bits:
         raise DuologueError(f"{source} is quantized, and cannot be trained. Use the original.")
     tied = checkpoint.is_tied and not recipe.lora.rank
-    kinds = _tied_kinds(tied, tied and "linears.0.weight" in TensorFiles(checkpoint.weights))
+    plain_heads = tied and "linears.0.weight" in TensorFiles(checkpoint.weights)
 
     def tensors() -> NamedTensors:
         return checkpoint.tensors(keep_tied=tied)
 
-    return Start(checkpoint.settings, kinds, checkpoint.tokenizer, tensors, checkpoint)
+    return Start(checkpoint.settings, tied, plain_heads, checkpoint.tokenizer, tensors, checkpoint)
 
 
 def named_tokenizer(source: str) -> Tokenizer:
@@ -135,8 +132,7 @@ def whole_model(
     """It takes every tensor of the start that it has a place for; the others are new."""
     model = RQTransformer(config)
     if start.tied:
-        tables = tied_audio_tables(config, codebooks).items()
-        tie_(model, vectors, {name: k for name, k in tables if name.split(".")[-2] in start.tied})
+        tie_(model, vectors, tied_audio_tables(config, codebooks, heads=not start.plain_heads))
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding):

@@ -183,7 +183,8 @@ class DialogueTask(Task):
         if not (self._audio and s.dep_q and seconds):
             return {}
         lag, device = -text_delay_frames(s), next(model.parameters()).device
-        frames = self.sequences.frames(self._audio[True][0])[: lag + round(seconds / FRAME_SECONDS)]
+        frames, _ = self.sequences.row(self._audio[True][0])
+        frames = frames[: lag + round(seconds / FRAME_SECONDS)]
         forced = frames.copy()
         forced[lag:, (1 if lag else 0) : 1 + k] = SAMPLE
         generator, rng = Generator(model, steps=k), np.random.default_rng(0)
