@@ -28,11 +28,11 @@ def utterance(seconds, text="a b c d e f g h i j"):
     return Utterance(np.ones(round(seconds * RATE), np.float32), spread(text, 0, seconds), seconds)
 
 
-def staged(messages, user=PLAIN, model=PLAIN, seed=0):
+def staged(messages, user=PLAIN, model=PLAIN, seed=0, on_frames=False):
     """Each message lasts 4 s, and a backchannel 0.3 s."""
     lines = [(Message(content="a", **message), utterance(4)) for message in messages]
     manners, rng = (Manner(**user), Manner(**model)), np.random.default_rng(seed)
-    return stage(lines, manners, lambda main: utterance(0.3, "mm"), rng)
+    return stage(lines, manners, lambda main: utterance(0.3, "mm"), rng, on_frames)
 
 
 def spans(channel):
@@ -54,6 +54,28 @@ def test_an_interrupted_speaker_yields_and_loses_the_words_not_said():
     (start, stop), onset = spans(audio[0])[0], spans(audio[1])[0, 0]
     assert 0.2 <= stop - onset <= 0.8
     assert sum(word.main for word in words) == np.ceil((stop - start - 0.01) / 0.4) < 10
+
+
+@given(st.integers(0, 99))
+def test_a_spliced_model_breaks_off_at_a_frame_and_marks_the_place(seed):
+    messages = [MODEL, USER | {"timing": "interruption"}]
+    audio, words = staged(messages, seed=seed, on_frames=True)
+    (start, stop), onset = spans(audio[0])[0], spans(audio[1])[0, 0]
+    assert 0.2 - 0.04 <= stop - onset <= 0.5 + 0.04
+    assert stop * 12.5 == pytest.approx(round(stop * 12.5))
+    assert set(audio[0].tolist()) == {0, 1}  # no fade
+    *begun, mark = (word for word in words if word.main)
+    assert -1e-6 < len(begun) - (stop - start) / 0.4 < 1 + 1e-6  # a word takes 0.4 s
+    assert (mark.text, mark.start, begun[-1].end) == ("-", *[pytest.approx(stop)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("messages", "user"),
+    [([MODEL, USER | {"timing": "interruption"}], PLAIN), ([MODEL], {"backchannel_share": 1})],
+)
+def test_either_overlap_may_come_as_soon_as_a_turn_has_begun(messages, user):
+    takes = (staged(messages, user, seed=seed)[0] for seed in range(40))
+    assert 0.2 <= min(spans(user)[0, 0] - spans(model)[0, 0] for model, user in takes) < 0.4
 
 
 def test_a_backchannel_does_not_stop_the_speaker():

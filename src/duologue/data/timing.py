@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duologue.audio import FRAME_SECONDS, SAMPLE_RATE_HZ
+from duologue.audio import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_RATE_HZ
 from duologue.data.scripts import Message
 from duologue.data.transcripts import TimedWord
 from duologue.settings import require
@@ -15,7 +15,10 @@ from duologue.settings import require
 Rng = np.random.Generator
 Range = tuple[float, float]
 _OPENING_SECONDS, _CLOSING_SECONDS = (0.3, 2.0), (0.8, 2.5)
-_HEARD_FIRST_SECONDS = 0.6  # of an utterance, before anyone comes in
+_LONG_SECONDS = 1.8  # of a turn that others come into by chance
+# Before anyone comes in, for whatever purpose: the moment must not tell a model which it is.
+_HEARD_FIRST_SECONDS = 0.2
+_BREAK_MARK = "-"
 _BREATH_SECONDS = 0.1  # between two utterances of one speaker
 _FADE_SAMPLES = 480
 
@@ -70,6 +73,18 @@ class Utterance(NamedTuple):
         fade = (np.arange(len(audio), 0, -1, dtype=np.float32) / _FADE_SAMPLES).clip(max=1)
         return Utterance(audio * fade, [w._replace(end=min(w.end, end)) for w in words], end)
 
+    def broken_off(self, seconds: float) -> "Utterance":
+        """At the nearest frame, and with no fade, so that its codes are those of the whole take.
+
+        A mark ends the words. With it a model decides to stop in its text, and at any frame.
+        """
+        frames = max(1, round(seconds / FRAME_SECONDS))
+        if (end := frames * FRAME_SECONDS) >= self.seconds:
+            return self
+        words = [w._replace(end=min(w.end, end)) for w in self.words if w.start < end]
+        mark = TimedWord(_BREAK_MARK, end, end)
+        return Utterance(self.audio[: frames * FRAME_SAMPLES], [*words, mark], end)
+
 
 @dataclass
 class _Placed:
@@ -80,6 +95,11 @@ class _Placed:
     @property
     def end(self) -> float:
         return self.start + self.utterance.seconds
+
+    @property
+    def open_from(self) -> float:
+        """When the other side may come in."""
+        return self.start + min(_HEARD_FIRST_SECONDS, self.utterance.seconds / 3)
 
 
 class _Stage:
@@ -99,7 +119,7 @@ class _Stage:
         elif floor.main == message.main:
             start = quiet + rng.uniform(*manner.pause_seconds)
         elif self._interrupts(message, floor):
-            start = floor.start + rng.uniform(0.25, 0.7) * floor.utterance.seconds
+            start = rng.uniform(floor.open_from, floor.start + 0.7 * floor.utterance.seconds)
         elif not message.timing and rng.random() < manner.overlap_share:
             start = max(quiet - rng.uniform(*manner.overlap_seconds), floor.start)
         else:
@@ -109,21 +129,21 @@ class _Stage:
             start = math.ceil(start / FRAME_SECONDS) * FRAME_SECONDS
         if floor and floor.main != message.main and message.timing != "reply":
             goes_on = rng.uniform(*self.manners[floor.main].yield_seconds)
-            floor.utterance = floor.utterance.until(start + goes_on - floor.start)
+            cut = Utterance.broken_off if floor.main and self.on_frames else Utterance.until
+            floor.utterance = cut(floor.utterance, start + goes_on - floor.start)
         self.turns.append(_Placed(message.main, start, utterance))
 
     def _interrupts(self, message: Message, floor: _Placed) -> bool:
         if message.timing:
             return message.timing == "interruption"
-        long = floor.utterance.seconds > 3 * _HEARD_FIRST_SECONDS
+        long = floor.utterance.seconds > _LONG_SECONDS
         return long and self.rng.random() < self.manners[message.main].interruption_share
 
     def comment(self, turn: _Placed, main: bool, utterance: Utterance) -> None:
         """A backchannel during this turn, if its speaker is free for long enough."""
-        earliest = turn.start + min(_HEARD_FIRST_SECONDS, turn.utterance.seconds / 3)
-        latest = max(earliest, turn.end - utterance.seconds - _BREATH_SECONDS)
+        latest = max(turn.open_from, turn.end - utterance.seconds - _BREATH_SECONDS)
         own = [placed for placed in self.turns + self.asides if placed.main == main]
-        for start in self.rng.uniform(earliest, latest, 8).tolist():
+        for start in self.rng.uniform(turn.open_from, latest, 8).tolist():
             end = start + utterance.seconds + _BREATH_SECONDS
             if all(end <= other.start or other.end <= start for other in own):
                 self.asides.append(_Placed(main, start, utterance))
@@ -140,7 +160,7 @@ def stage(
     """-> audio [2, samples] with the model first, and the words that were really said.
 
     `manners` are the user's and the model's. `backchannel` voices one for the model or the user.
-    With `on_frames`, the model's turns wait for a frame to begin.
+    With `on_frames`, the model's turns wait for a frame to begin, and break off where one ends.
     """
     placing, written = _Stage(manners, rng, on_frames), []
     for message, utterance in lines:
@@ -151,7 +171,7 @@ def stage(
     for comment in written:
         placing.comment(*comment)
     for turn in placing.turns:
-        long = turn.utterance.seconds > 3 * _HEARD_FIRST_SECONDS
+        long = turn.utterance.seconds > _LONG_SECONDS
         if long and rng.random() < manners[not turn.main].backchannel_share:
             placing.comment(turn, not turn.main, backchannel(not turn.main))
 
