@@ -61,7 +61,7 @@ def test_it_holds_the_same_greedy_conversation_upstream(call, tmp_path, codec):
 
 def test_it_is_small_and_what_its_recipes_make():
     assert sum(path.stat().st_size for path in Path(BUNDLED_NANO).iterdir()) < 15e6
-    recipe = load_recipe(str(FOLDER / "5.toml"))
+    recipe = load_recipe(str(FOLDER / "6.toml"))
     made, bundled = with_streams(new_settings(recipe.model), recipe), KyutaiCheckpoint("nano")
     assert len(bundled.config.streams) == 17
     assert model_config(made).temporal == bundled.config.temporal
@@ -80,14 +80,15 @@ def test_calls_read_back_what_was_said_and_keep_to_their_split(tmp_path, monkeyp
     ]
     corpus = SimpleNamespace(
         phrasings={"train": {intent: [f"ask {intent}"] for intent in [*calls.ANSWERS, "taxes"]}},
+        everyday={intent: [f"do ask {intent}"] for intent in calls.ANSWERS},
         words=defaultdict(lambda: [sources.Said(audio, "word")]),
         sentences=[sources.Said(audio, "a sentence")],
         noises={"train": [audio]},
     )
-    caller, asked, real = calls.Caller(corpus, "train", people, tmp_path), "", set()
-    mix = calls.Mix(late_share=0.2)
-    messages = [message for seed in range(20) for message in caller.call(str(seed), mix)]
-    assert caller.call("0", mix) == messages[: len(caller.call("0", mix))]
+    mix = calls.Mix(late_share=0.2, everyday_share=0.3, disguised_share=0.1)
+    caller, asked, real = calls.Caller(corpus, "train", people, tmp_path, mix), "", set()
+    messages = [message for seed in range(20) for message in caller.call(str(seed))]
+    assert caller.call("0") == messages[: len(caller.call("0"))]
     for message in messages:
         if message["role"] == "user":
             asked += f" {message['content']}"
@@ -106,3 +107,25 @@ def test_calls_read_back_what_was_said_and_keep_to_their_split(tmp_path, monkeyp
         assert [other for other, (text, _) in calls.ANSWERS.items() if key in text.lower()] == [
             kind
         ]
+
+
+def test_a_disguise_changes_pitch_and_length_apart(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    voices, seconds = importlib.import_module("voices"), np.arange(12_000) / 24_000
+    hum = sum(np.sin(2 * np.pi * 150 * n * seconds) / (4 * n) for n in range(1, 6))
+    duologue.write_audio(path := tmp_path / "a.wav", hum.astype(np.float32))
+    disguise = voices.Disguise(formants=1.1, pitch=1.4, melody=1, length=2)
+    audio = duologue.read_audio(disguise.of(voices.Said(path, "four")).path)
+    assert len(audio) == pytest.approx(24_000, rel=0.01)
+    assert np.abs(np.fft.rfft(audio, 24_000)).argmax() == pytest.approx(210, abs=3)
+
+
+def test_our_own_phrasings_are_in_no_held_out_split(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    calls, sources = map(importlib.import_module, ("calls", "sources"))
+    held_out = {"validation": {"greeting": ["hey", "yo"]}, "test": {"greeting": ["Hello."]}}
+    ours = sources._everyday(held_out)
+    assert ours.keys() == calls.ANSWERS.keys() - {"other"}
+    assert "hey" in ours["greeting"]
+    assert not {"hello", "hello!", "hello?"} & set(ours["greeting"])
+    assert held_out == {"validation": {"greeting": ["yo"]}, "test": {"greeting": ["Hello."]}}

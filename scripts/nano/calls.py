@@ -2,10 +2,12 @@
 
 import random
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sources import DIGITS, NAMES, Person, Said, Sources
+from sources import DIGITS, NAMES, Person, Run, Said, Sources
+from voices import Disguise
 
 from duologue.files import read_text
 
@@ -13,9 +15,29 @@ Message = dict[str, Any]
 ANSWERS = tomllib.loads(read_text(Path(__file__).with_name("answers.toml")))
 _EXCHANGES = 9
 _LEAD_INS = ("The number is,", "Read this back,", "Repeat after me,", "My code is,", "It is, um,")
-_PAUSE_SECONDS, _BETWEEN_DIGITS_SECONDS = (0.3, 1.2), (0.0, 0.2)
-# Before the answer. Only silence shows that a string of digits is over, unless it is the longest.
-_GAP_SECONDS, _OPEN_GAP_SECONDS, _MOST_DIGITS = 0.2, 0.3, 5
+_MOST_DIGITS, _PAUSE_SECONDS = 5, (0.3, 1.2)
+_GAP_SECONDS = 0.2  # before an answer
+_YIELDED_GAP_SECONDS = 0.5  # after a word or two that stop it, or it would not seem to have stopped
+_SYNTHETIC_DIGIT_SECONDS = 0.4
+# Real words that are no backchannels, with their answers and how often they are said.
+_WORDS = {"stop": ("cancel", 20), "no": ("cancel", 5)}
+_WORDS |= dict.fromkeys(("go", "left", "up", "down", "on", "off"), ("other", 1))
+
+
+class Exchange(NamedTuple):
+    asked: list[Message]
+    answer: str
+    gap_seconds: float = _GAP_SECONDS
+
+
+def _patience_seconds(digit_seconds: float) -> float:
+    """Only silence shows that a string of digits is over, and slow speakers pause for longer."""
+    return round(min(max(0.6 * digit_seconds, 0.24), 0.56), 2)
+
+
+def _read_back(asked: list[Message], names: list[str], digit_seconds: float) -> Exchange:
+    gap = _patience_seconds(digit_seconds) if len(names) < _MOST_DIGITS else _GAP_SECONDS
+    return Exchange(asked, ", ".join(names) + ".", gap)
 
 
 def _user(said: str | Said, **keys: Any) -> Message:
@@ -29,16 +51,23 @@ class Mix(NamedTuple):
 
     lively: bool = True  # with interruptions, backchannels and lulls
     digits_share: float = 0.42  # of the exchanges
+    words_share: float = 0.03  # of the exchanges: one word, in a real voice
     real_share: float = 0.6  # of the digit strings, which are in real voices
+    everyday_share: float = 0.0  # of the small talk, which has our own short phrasings
+    interrupted_share: float = 0.42  # of the long answers; a single word interrupts twice as often
+    backchannel_share: float = 0.25  # of the other long answers
     late_share: float = 0.0  # of the answers, so that a model that misses its moment still answers
     late_seconds: tuple[float, float] = (0.08, 0.5)
+    disguised_share: float = 0.0  # of the real digit strings
+    formants: tuple[float, float] = (1, 1)  # what a disguise multiplies them by
+    lengths: tuple[float, float] = (1, 1)
 
 
 class Caller:
-    """Each kind of exchange gives the user's messages and the answer."""
-
-    def __init__(self, sources: Sources, split: str, people: list[Person], clips: Path) -> None:
-        self._sources, self._split, self._clips = sources, split, clips
+    def __init__(
+        self, sources: Sources, split: str, people: list[Person], clips: Path, mix: Mix
+    ) -> None:
+        self._sources, self._split, self._clips, self._mix = sources, split, clips, mix
         self._people = [person for person in people if person.split == split and person.runs]
         self._phrasings = sources.phrasings[split]
         self._rng = random.Random()
@@ -53,49 +82,64 @@ class Caller:
     def _digit_count(self) -> int:
         return self._rng.choice([2, 3, 3, 4, 4, _MOST_DIGITS])
 
-    def _real_digits(self) -> tuple[list[Message], str]:
+    def _pieces(self) -> list[Run]:
         """Half of the strings join single digits, so that no order is likelier than another."""
-        rng, count, spliced = self._rng, self._digit_count(), self._rng.random() < 0.5
-        runs = rng.choices(self._people, self._digit_counts)[0].runs
-        messages, words = [], list[str]()
-        while left := count - len(words):
+        rng, left, spliced = self._rng, self._digit_count(), self._rng.random() < 0.5
+        runs, pieces = rng.choices(self._people, self._digit_counts)[0].runs, []
+        while left:
             (run,) = rng.choices(runs, [len(run.words) for run in runs])
             length = 1 if spliced else min(left, len(run.words))
             first = rng.randint(0, len(run.words) - length)
             if length == left and rng.random() < 0.5:  # with the melody of an end
                 first = len(run.words) - length
-            said = run.part(first, first + length).cut(self._clips)
-            # After two digits, a pause could not be told from the end.
-            pauses = len(words) == 1 and rng.random() < 0.25
-            gap = _PAUSE_SECONDS if pauses else rng.choice([(0.0, 0.04), _BETWEEN_DIGITS_SECONDS])
-            messages.append(self._later(said, gap) if words else _user(said))
-            words += said.text.split()
-        return messages, ", ".join(NAMES[DIGITS[word]] for word in words) + "."
+            pieces.append(run.part(first, first + length))
+            left -= length
+        return pieces
 
-    def _synthetic_digits(self) -> tuple[list[Message], str]:
+    def _real_digits(self) -> Exchange:
+        rng, mix, pieces = self._rng, self._mix, self._pieces()
+        names = [NAMES[DIGITS[word]] for piece in pieces for word in piece.words]
+        clips = [piece.cut(self._clips) for piece in pieces]
+        digit_seconds = sum(piece.seconds for piece in pieces) / len(names)
+        if rng.random() < mix.disguised_share:
+            disguise = Disguise.drawn(rng, mix.formants, mix.lengths)
+            clips, digit_seconds = list(map(disguise.of, clips)), digit_seconds * disguise.length
+        gaps = (0.0, 0.04), (0.0, _patience_seconds(digit_seconds) - 0.08)
+        asked = [_user(clips[0])]
+        for clip in clips[1:]:
+            # After two digits, a pause could not be told from the end.
+            pauses = len(asked) == len(pieces[0].words) == 1 and rng.random() < 0.25
+            asked.append(self._later(clip, _PAUSE_SECONDS if pauses else rng.choice(gaps)))
+        return _read_back(asked, names, digit_seconds)
+
+    def _synthetic_digits(self) -> Exchange:
         rng, names = self._rng, self._rng.choices(NAMES, k=self._digit_count())
         said = " ".join("oh" if name == "zero" and rng.random() < 0.3 else name for name in names)
         asked = [_user(said)]
         if rng.random() < 0.2:
             asked = [_user(rng.choice(_LEAD_INS)), self._later(said, (0.1, _PAUSE_SECONDS[1]))]
-        return asked, ", ".join(names) + "."
+        return _read_back(asked, names, _SYNTHETIC_DIGIT_SECONDS)
 
-    def _small_talk(self) -> tuple[list[Message], str]:
-        rng = self._rng
+    def _small_talk(self) -> Exchange:
+        rng, phrasings = self._rng, self._phrasings
         kind = intent = rng.choice([*ANSWERS, "other", "other"])
         if kind == "other":
-            intent = rng.choice([name for name in self._phrasings if name not in ANSWERS])
-        words = rng.choice(self._phrasings[intent]).split()
+            intent = rng.choice([name for name in phrasings if name not in ANSWERS])
+        elif rng.random() < self._mix.everyday_share:
+            phrasings = self._sources.everyday
+        words = rng.choice(phrasings[intent]).split()
         if len(words) < 5 or rng.random() < 0.88:
-            return [_user(" ".join(words))], ANSWERS[kind][0]
+            return Exchange([_user(" ".join(words))], ANSWERS[kind][0])
         at = rng.randint(1, len(words) // 2)
         begun, rest = " ".join(words[:at]).rstrip(",") + ",", " ".join(words[at:])
-        return [_user(begun), self._later(rest, _PAUSE_SECONDS)], ANSWERS[kind][0]
+        return Exchange([_user(begun), self._later(rest, _PAUSE_SECONDS)], ANSWERS[kind][0])
 
-    def _real_sentence(self) -> tuple[list[Message], str]:
-        if self._split != "train" or self._rng.random() < 0.35:
-            return [_user(self._word("stop"))], ANSWERS["cancel"][0]
-        return [_user(self._rng.choice(self._sources.sentences))], ANSWERS["other"][0]
+    def _real_word(self) -> Exchange:
+        (word,) = self._rng.choices(list(_WORDS), [weight for _, weight in _WORDS.values()])
+        return Exchange([_user(self._word(word))], ANSWERS[_WORDS[word][0]][0])
+
+    def _real_sentence(self) -> Exchange:
+        return Exchange([_user(self._rng.choice(self._sources.sentences))], ANSWERS["other"][0])
 
     def _lull(self) -> list[Message]:
         """Noises after silences, which get no answer."""
@@ -104,26 +148,35 @@ class Caller:
             self._later(Said(rng.choice(noises), ""), (0.2, 2)) for _ in range(rng.randint(1, 3))
         ]
 
-    def call(self, seed: str, mix: Mix) -> list[Message]:
-        rng, messages, answer = self._rng, list[Message](), ""
+    def _kinds(self) -> list[Callable[[], Exchange]]:
+        mix, sentences = self._mix, 0.05 * (self._split == "train")
+        shares = {
+            self._real_digits: mix.digits_share * mix.real_share,
+            self._synthetic_digits: mix.digits_share * (1 - mix.real_share),
+            self._real_word: mix.words_share,
+            self._real_sentence: sentences,
+        }
+        shares[self._small_talk] = 1 - sum(shares.values())
+        return self._rng.choices(list(shares), list(shares.values()), k=_EXCHANGES)
+
+    def call(self, seed: str) -> list[Message]:
+        rng, mix, messages, answer = self._rng, self._mix, list[Message](), ""
         rng.seed(seed)
-        kinds = self._real_digits, self._synthetic_digits, self._small_talk, self._real_sentence
-        digits, real = mix.digits_share, mix.real_share
-        weights = digits * real, digits * (1 - real), 0.92 - digits, 0.08
-        for kind in rng.choices(kinds, weights, k=_EXCHANGES):
-            is_long, chance = len(answer.split()) > 3, rng.random() if mix.lively else 1
-            asked, answer = kind()
+        for kind in self._kinds():
+            is_long = mix.lively and len(answer.split()) > 3  # the answer before this exchange
+            asked, answer, gap = kind()
+            is_brief = sum(len(message["content"].split()) for message in asked) < 3
+            chance = rng.random() if mix.lively else 1
             if chance < 0.035:
                 messages += self._lull()
             elif chance < 0.08:
                 asked[0]["gap_seconds"] = round(rng.expovariate(0.3) % 15, 2)
-            elif is_long and chance < 0.5:
+            elif is_long and rng.random() < mix.interrupted_share * (1 + (kind == self._real_word)):
                 asked[0]["timing"] = "interruption"
-            elif is_long and chance < 0.62:
+                gap = max(gap, _YIELDED_GAP_SECONDS * is_brief)
+            elif is_long and rng.random() < mix.backchannel_share:
                 messages.append(_user(self._word("yes", "right"), timing="backchannel"))
-            may_go_on = kind in kinds[:2] and len(answer.split()) < _MOST_DIGITS
-            gap = _OPEN_GAP_SECONDS if may_go_on else _GAP_SECONDS
-            if mix.late_share and rng.random() < mix.late_share:
+            if rng.random() < mix.late_share:
                 gap = round(gap + rng.uniform(*mix.late_seconds), 2)
             messages += [*asked, {"role": "assistant", "content": answer, "gap_seconds": gap}]
         return messages

@@ -75,22 +75,20 @@ def _scenes(
         yield {"path": saved(np.concatenate(list(noises))), "kind": "noise", "silent": True}
 
 
-def _write_lines(path: Path, entries: Iterable[dict[str, Any]]) -> None:
+def write_lines(path: Path, entries: Iterable[dict[str, Any]]) -> None:
     write_text(path, "".join(json.dumps(entry) + "\n" for entry in entries))
 
 
 def write_scenes(sources: Sources, split: str, folder: Path, clips: Path, count: int) -> None:
     """`count` is for each kind of small talk. The same recordings also serve a recogniser."""
     scenes = list(_scenes(sources, split, folder, clips, count))
-    _write_lines(folder / "scenes.jsonl", scenes)
+    write_lines(folder / "scenes.jsonl", scenes)
     talk = [scene for scene in scenes if scene["kind"] == "small talk"]
     digits = [scene for scene in scenes if "digits" in scene]
-    _write_lines(folder / "small-talk.jsonl", ({k: s[k] for k in ("path", "text")} for s in talk))
-    _write_lines(
-        folder / "digits.jsonl", ({"path": s["path"], "text": s["digits"]} for s in digits)
-    )
+    write_lines(folder / "small-talk.jsonl", ({k: s[k] for k in ("path", "text")} for s in talk))
+    write_lines(folder / "digits.jsonl", ({"path": s["path"], "text": s["digits"]} for s in digits))
     # For one long call, in which every minute should have both kinds.
-    _write_lines(folder / "mixed.jsonl", random.Random(0).sample(talk + digits, len(talk + digits)))
+    write_lines(folder / "mixed.jsonl", random.Random(0).sample(talk + digits, len(talk + digits)))
 
 
 def write_replies(folder: Path) -> None:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import re
+import tomllib
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -45,6 +46,10 @@ class Run(NamedTuple):
 
     def part(self, first: int, end: int) -> "Run":
         return Run(self.path, self.words[first:end], self.spans[first:end])
+
+    @property
+    def seconds(self) -> float:
+        return (self.spans[-1][1] - self.spans[0][0]) * _TICK_SAMPLES / SAMPLE_RATE_HZ
 
     def cut(self, folder: Path) -> Said:
         start, end = self.spans[0][0], self.spans[-1][1]
@@ -102,7 +107,7 @@ def _speechocean(folder: Path) -> Iterator[tuple[str, Said]]:
     audio = {path.stem: path for path in find_audio(folder)}
     for listing in _found(folder, "text"):
         for name, text in (line.split(maxsplit=1) for line in read_text(listing).splitlines()):
-            if name in audio and DIGITS.keys() >= set(text.lower().split()):
+            if name in audio:
                 yield audio[name].parent.name, Said(audio[name], text.lower())
 
 
@@ -113,31 +118,50 @@ def _commands(folder: Path) -> Iterator[tuple[str, Said]]:
             yield match[2], Said(path, match[1] or path.parent.name)
 
 
+def _letters(text: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", text.lower())
+
+
 def _phrasings(path: Path) -> dict[str, dict[str, list[str]]]:
     """By split and intent. None is in two splits, and none holds a number."""
     document, seen, splits = json.loads(read_text(path)), set(), {}
     for split, key in (("train", "train"), ("validation", "val"), ("test", "test")):
         splits[split] = defaultdict(list)
         for text, intent in document[key]:
-            plain = re.sub(r"[^a-z0-9]", "", text.lower())
-            if plain not in seen and re.fullmatch(r"[a-z ',.?!]+", text):
+            if _letters(text) not in seen and re.fullmatch(r"[a-z ',.?!]+", text):
                 splits[split][intent].append(text)
-            seen.add(plain)
+            seen.add(_letters(text))
     return splits
+
+
+def _everyday(phrasings: dict[str, dict[str, list[str]]]) -> dict[str, list[str]]:
+    """Our own short phrasings, less any that the test has. Validation gives up the others."""
+    ours = tomllib.loads(read_text(Path(__file__).with_name("everyday.toml")))
+    tested = {_letters(text) for texts in phrasings["test"].values() for text in texts}
+    ours = {kind: [t for t in texts if _letters(t) not in tested] for kind, texts in ours.items()}
+    taken = {_letters(text) for texts in ours.values() for text in texts}
+    for texts in phrasings["validation"].values():
+        texts[:] = (text for text in texts if _letters(text) not in taken)
+    return ours
 
 
 class Sources:
     def __init__(self, root: Path) -> None:
         self.phrasings = _phrasings(root / "clinc150.json")
+        self.everyday = _everyday(self.phrasings)
         self.words: dict[tuple[str, str], list[Said]] = defaultdict(list)  # by split and word
         for speaker, said in _commands(root / "speech-commands"):
             self.words[split_of(speaker), said.text].append(said)
 
-        people = defaultdict(list)
-        for corpus, read in (("an4", _an4), ("speechocean762", _speechocean)):
-            for speaker, said in read(root / corpus):
-                if DIGITS.keys() & said.text.split():
-                    people[corpus, split_of(speaker), speaker].append(said)
+        people, read_aloud = defaultdict(list), []
+        for speaker, said in _an4(root / "an4"):
+            if DIGITS.keys() & said.text.split():
+                people["an4", split_of(speaker), speaker].append(said)
+        for speaker, said in _speechocean(root / "speechocean762"):
+            if DIGITS.keys() >= set(said.text.split()):
+                people["speechocean762", split_of(speaker), speaker].append(said)
+            elif split_of(speaker) == "train":
+                read_aloud.append(said)
         # Each of these speakers says a digit or two, so strings join several of them.
         for (split, word), clips in self.words.items():
             for index, said in enumerate(clips if word in DIGITS else ()):
@@ -147,10 +171,10 @@ class Sources:
         # Common Voice names no speakers, so it is only trained on.
         listing = _found(root / "common-voice", "cv-valid-dev.csv")[0]
         rows = csv.DictReader(read_text(listing).splitlines())
-        sentences = (Said(listing.parent / row["filename"], row["text"]) for row in rows)
+        read_aloud += (Said(listing.parent / row["filename"], row["text"]) for row in rows)
         self.sentences = [
             said
-            for said in sentences
+            for said in read_aloud
             if len(said.text.split()) <= _LONGEST_SENTENCE_WORDS and said.path.is_file()
         ]
 
