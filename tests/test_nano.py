@@ -40,7 +40,7 @@ def test_it_answers_yields_and_reads_back(call, tmp_path, monkeypatch, recognize
     duologue.write_audio("in.wav", call)
     assert run("talk --model nano --input in.wav --output out.wav --seed 0") == 0
     text = " ".join(word["text"] for word in json.loads(Path("out.json").read_text())["words"])
-    assert re.fullmatch("Why did the [a-z ]* four, one, six.", text)
+    assert re.fullmatch("Why did the [a-z ]* - four, one, six.", text)
     heard = digit_by_digit(joined(recognizer.transcribe(read_channels("out.wav")[0])))
     assert re.fullmatch("why did the .*4 1 6", heard)
 

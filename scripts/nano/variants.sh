@@ -6,7 +6,7 @@ corpus=$1 runs=$2
 
 train() { # NAME STEPS [KEY=VALUE]...
   local changes=(text_mask_share=0 text_jitter_seconds=0 swap_share=0 eagerness=1 acoustic_delay=1 "${@:3}")
-  duologue train "$(dirname "$0")/${recipe:-1}.toml" --data "$corpus/train/without-an4" \
+  duologue train "$(dirname "$0")/${recipe:-1}.toml" --data "$corpus/train/first/without-an4" \
     --validation "$corpus/validation" --output "$runs/$1" --steps "$2" "${changes[@]/#/--set=}"
 }
 
