@@ -63,15 +63,18 @@ class Utterance(NamedTuple):
     words: list[TimedWord]
     seconds: float
 
+    def _words_begun(self, seconds: float, end: float) -> list[TimedWord]:
+        return [w._replace(end=min(w.end, end)) for w in self.words if w.start < seconds]
+
     def until(self, seconds: float) -> "Utterance":
         """Through the word that is being said then, but for no more than another 0.3 s."""
-        words = [word for word in self.words if word.start < seconds]
-        end = min(max([seconds, *(word.end for word in words)]), seconds + 0.3)
+        words = self._words_begun(seconds, seconds + 0.3)
+        end = max([seconds, *(word.end for word in words)])
         if end >= self.seconds:
             return self
         audio = self.audio[: round(end * SAMPLE_RATE_HZ)]
         fade = (np.arange(len(audio), 0, -1, dtype=np.float32) / _FADE_SAMPLES).clip(max=1)
-        return Utterance(audio * fade, [w._replace(end=min(w.end, end)) for w in words], end)
+        return Utterance(audio * fade, words, end)
 
     def broken_off(self, seconds: float) -> "Utterance":
         """At the nearest frame, and with no fade, so that its codes are those of the whole take.
@@ -81,9 +84,8 @@ class Utterance(NamedTuple):
         frames = max(1, round(seconds / FRAME_SECONDS))
         if (end := frames * FRAME_SECONDS) >= self.seconds:
             return self
-        words = [w._replace(end=min(w.end, end)) for w in self.words if w.start < end]
-        mark = TimedWord(_BREAK_MARK, end, end)
-        return Utterance(self.audio[: frames * FRAME_SAMPLES], [*words, mark], end)
+        words = [*self._words_begun(end, end), TimedWord(_BREAK_MARK, end, end)]
+        return Utterance(self.audio[: frames * FRAME_SAMPLES], words, end)
 
 
 @dataclass
