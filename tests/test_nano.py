@@ -115,17 +115,24 @@ def test_a_disguise_changes_pitch_and_length_apart(tmp_path, monkeypatch):
     hum = sum(np.sin(2 * np.pi * 150 * n * seconds) / (4 * n) for n in range(1, 6))
     duologue.write_audio(path := tmp_path / "a.wav", hum.astype(np.float32))
     disguise = voices.Disguise(formants=1.1, pitch=1.4, melody=1, length=2)
-    audio = duologue.read_audio(disguise.of(voices.Said(path, "four")).path)
+    audio = duologue.read_audio(disguise.of(voices.Said(path, "four"), tmp_path).path)
     assert len(audio) == pytest.approx(24_000, rel=0.01)
     assert np.abs(np.fft.rfft(audio, 24_000)).argmax() == pytest.approx(210, abs=3)
+    (tmp_path / "no").mkdir()
+    duologue.write_audio(namesake := tmp_path / "no/a.wav", hum[:6_000].astype(np.float32))
+    audio = duologue.read_audio(disguise.of(voices.Said(namesake, "no"), tmp_path).path)
+    assert len(audio) == pytest.approx(12_000, rel=0.01)
 
 
-def test_our_own_phrasings_are_in_no_held_out_split(monkeypatch):
+def test_our_own_phrasings_are_in_no_held_out_split(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
     calls, sources = map(importlib.import_module, ("calls", "sources"))
-    held_out = {"validation": {"greeting": ["hey", "yo"]}, "test": {"greeting": ["Hello."]}}
-    ours = sources._everyday(held_out)
+    rows = {"train": [], "val": ["hey", "yo"], "test": ["hello."]}
+    clinc = {split: [[text, "greeting"] for text in texts] for split, texts in rows.items()}
+    (path := tmp_path / "clinc150.json").write_text(json.dumps(clinc))
+    held_out, ours = sources._phrasings(path)
     assert ours.keys() == calls.ANSWERS.keys() - {"other"}
     assert "hey" in ours["greeting"]
     assert not {"hello", "hello!", "hello?"} & set(ours["greeting"])
-    assert held_out == {"validation": {"greeting": ["yo"]}, "test": {"greeting": ["Hello."]}}
+    assert held_out["validation"] == {"greeting": ["yo"]}
+    assert held_out["test"] == {"greeting": ["hello."]}

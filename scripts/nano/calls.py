@@ -20,8 +20,9 @@ _GAP_SECONDS = 0.2  # before an answer
 _YIELDED_GAP_SECONDS = 0.5  # after a word or two that stop it, or it would not seem to have stopped
 _SYNTHETIC_DIGIT_SECONDS = 0.4
 # Real words that are no backchannels, with their answers and how often they are said.
-_WORDS = {"stop": ("cancel", 20), "no": ("cancel", 5)}
-_WORDS |= dict.fromkeys(("go", "left", "up", "down", "on", "off"), ("other", 1))
+# From "stop" alone, a model learns its 332 speakers, and talks on through a word that it doubts.
+_WORDS = {"stop": ("cancel", 7), "no": ("cancel", 2), "left": ("other", 3)}
+_WORDS |= dict.fromkeys(("go", "up", "down", "on", "off"), ("other", 1))
 
 
 class Exchange(NamedTuple):
@@ -49,16 +50,19 @@ def _user(said: str | Said, **keys: Any) -> Message:
 class Mix(NamedTuple):
     """What a call is made of."""
 
-    lively: bool = True  # with interruptions, backchannels and lulls
+    style: str = "lively"  # the file that times the call and gives it a microphone
     digits_share: float = 0.42  # of the exchanges
     words_share: float = 0.03  # of the exchanges: one word, in a real voice
+    sentences_share: float = 0.05  # of the exchanges: a real sentence that it does not understand
     real_share: float = 0.6  # of the digit strings, which are in real voices
     everyday_share: float = 0.0  # of the small talk, which has our own short phrasings
+    lull_share: float = 0.035  # of the exchanges, which come after noises
+    silence_share: float = 0.045  # of the exchanges, which come after a long silence
     interrupted_share: float = 0.42  # of the long answers; a single word interrupts twice as often
     backchannel_share: float = 0.25  # of the other long answers
     late_share: float = 0.0  # of the answers, so that a model that misses its moment still answers
     late_seconds: tuple[float, float] = (0.08, 0.5)
-    disguised_share: float = 0.0  # of the real digit strings
+    disguised_share: float = 0.0  # of the real digit strings and words
     formants: tuple[float, float] = (1, 1)  # what a disguise multiplies them by
     lengths: tuple[float, float] = (1, 1)
 
@@ -77,7 +81,14 @@ class Caller:
         return _user(said, gap_seconds=round(self._rng.uniform(*seconds), 2))
 
     def _word(self, *words: str) -> Said:
-        return self._rng.choice(self._sources.words[self._split, self._rng.choice(words)])
+        said = self._rng.choice(self._sources.words[self._split, self._rng.choice(words)])
+        disguise = self._disguise()
+        return disguise.of(said, self._clips) if disguise else said
+
+    def _disguise(self) -> Disguise | None:
+        rng, mix = self._rng, self._mix
+        is_disguised = rng.random() < mix.disguised_share
+        return Disguise.drawn(rng, mix.formants, mix.lengths) if is_disguised else None
 
     def _digit_count(self) -> int:
         return self._rng.choice([2, 3, 3, 4, 4, _MOST_DIGITS])
@@ -97,13 +108,13 @@ class Caller:
         return pieces
 
     def _real_digits(self) -> Exchange:
-        rng, mix, pieces = self._rng, self._mix, self._pieces()
+        rng, pieces = self._rng, self._pieces()
         names = [NAMES[DIGITS[word]] for piece in pieces for word in piece.words]
         clips = [piece.cut(self._clips) for piece in pieces]
         digit_seconds = sum(piece.seconds for piece in pieces) / len(names)
-        if rng.random() < mix.disguised_share:
-            disguise = Disguise.drawn(rng, mix.formants, mix.lengths)
-            clips, digit_seconds = list(map(disguise.of, clips)), digit_seconds * disguise.length
+        if disguise := self._disguise():
+            clips = [disguise.of(clip, self._clips) for clip in clips]
+            digit_seconds *= disguise.length
         gaps = (0.0, 0.04), (0.0, _patience_seconds(digit_seconds) - 0.08)
         asked = [_user(clips[0])]
         for clip in clips[1:]:
@@ -149,12 +160,12 @@ class Caller:
         ]
 
     def _kinds(self) -> list[Callable[[], Exchange]]:
-        mix, sentences = self._mix, 0.05 * (self._split == "train")
+        mix = self._mix
         shares = {
             self._real_digits: mix.digits_share * mix.real_share,
             self._synthetic_digits: mix.digits_share * (1 - mix.real_share),
             self._real_word: mix.words_share,
-            self._real_sentence: sentences,
+            self._real_sentence: mix.sentences_share * (self._split == "train"),
         }
         shares[self._small_talk] = 1 - sum(shares.values())
         return self._rng.choices(list(shares), list(shares.values()), k=_EXCHANGES)
@@ -163,13 +174,13 @@ class Caller:
         rng, mix, messages, answer = self._rng, self._mix, list[Message](), ""
         rng.seed(seed)
         for kind in self._kinds():
-            is_long = mix.lively and len(answer.split()) > 3  # the answer before this exchange
+            is_long = len(answer.split()) > 3  # the answer before this exchange
             asked, answer, gap = kind()
             is_brief = sum(len(message["content"].split()) for message in asked) < 3
-            chance = rng.random() if mix.lively else 1
-            if chance < 0.035:
+            chance = rng.random()
+            if chance < mix.lull_share:
                 messages += self._lull()
-            elif chance < 0.08:
+            elif chance < mix.lull_share + mix.silence_share:
                 asked[0]["gap_seconds"] = round(rng.expovariate(0.3) % 15, 2)
             elif is_long and rng.random() < mix.interrupted_share * (1 + (kind == self._real_word)):
                 asked[0]["timing"] = "interruption"

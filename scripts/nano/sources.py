@@ -21,6 +21,7 @@ from duologue.audio.samples import to_int16
 from duologue.errors import DuologueError
 from duologue.files import read_text
 
+Phrasings = dict[str, list[str]]  # by intent
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 DIGITS = {name: digit for digit, name in enumerate(NAMES)} | {"oh": 0}
 _ALIGNER_RATE_HZ, _TICK_SAMPLES = 16_000, SAMPLE_RATE_HZ // 100
@@ -122,33 +123,28 @@ def _letters(text: str) -> str:
     return re.sub(r"[^a-z0-9]", "", text.lower())
 
 
-def _phrasings(path: Path) -> dict[str, dict[str, list[str]]]:
-    """By split and intent. None is in two splits, and none holds a number."""
-    document, seen, splits = json.loads(read_text(path)), set(), {}
+def _without(phrasings: Phrasings, others: Phrasings) -> Phrasings:
+    taken = {_letters(text) for texts in others.values() for text in texts}
+    return {k: [t for t in texts if _letters(t) not in taken] for k, texts in phrasings.items()}
+
+
+def _phrasings(path: Path) -> tuple[dict[str, Phrasings], Phrasings]:
+    """CLINC150's by split, and our own for training. None is in two splits or holds a number."""
+    document, seen, splits = json.loads(read_text(path)), set(), dict[str, Phrasings]()
     for split, key in (("train", "train"), ("validation", "val"), ("test", "test")):
         splits[split] = defaultdict(list)
         for text, intent in document[key]:
-            if _letters(text) not in seen and re.fullmatch(r"[a-z ',.?!]+", text):
+            if (letters := _letters(text)) not in seen and re.fullmatch(r"[a-z ',.?!]+", text):
                 splits[split][intent].append(text)
-            seen.add(_letters(text))
-    return splits
-
-
-def _everyday(phrasings: dict[str, dict[str, list[str]]]) -> dict[str, list[str]]:
-    """Our own short phrasings, less any that the test has. Validation gives up the others."""
+            seen.add(letters)
     ours = tomllib.loads(read_text(Path(__file__).with_name("everyday.toml")))
-    tested = {_letters(text) for texts in phrasings["test"].values() for text in texts}
-    ours = {kind: [t for t in texts if _letters(t) not in tested] for kind, texts in ours.items()}
-    taken = {_letters(text) for texts in ours.values() for text in texts}
-    for texts in phrasings["validation"].values():
-        texts[:] = (text for text in texts if _letters(text) not in taken)
-    return ours
+    ours = _without(ours, splits["test"])
+    return splits | {"validation": _without(splits["validation"], ours)}, ours
 
 
 class Sources:
     def __init__(self, root: Path) -> None:
-        self.phrasings = _phrasings(root / "clinc150.json")
-        self.everyday = _everyday(self.phrasings)
+        self.phrasings, self.everyday = _phrasings(root / "clinc150.json")
         self.words: dict[tuple[str, str], list[Said]] = defaultdict(list)  # by split and word
         for speaker, said in _commands(root / "speech-commands"):
             self.words[split_of(speaker), said.text].append(said)

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -32,8 +33,9 @@ class Disguise(NamedTuple):
         factors = size, pitch, rng.uniform(0.5, 1.6), rng.uniform(*lengths)
         return cls(*(round(factor, 2) for factor in factors))
 
-    def of(self, said: Said) -> Said:
-        path = said.path.with_stem("-".join(map(str, (said.path.stem, *self))))
+    def of(self, said: Said, folder: Path) -> Said:
+        # In Speech Commands, a speaker's files have the same name for every word.
+        path = folder / ("-".join(map(str, (said.path.stem, *said.text.split(), *self))) + ".wav")
         if not path.exists():
             audio = np.pad(read_audio(said.path), _MARGIN_SAMPLES)
             with warnings.catch_warnings(action="ignore", category=parselmouth.PraatWarning):
