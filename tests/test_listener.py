@@ -7,6 +7,7 @@ from conftest import clip, silence
 import duologue
 from duologue import DuologueError, write_audio
 from duologue.audio.io import find_audio
+from duologue.audio.samples import level_db
 from duologue.cli import main
 from duologue.evaluate.barge_in import evaluate_barge_in
 from duologue.evaluate.bench_listener import bench_listener
@@ -44,6 +45,16 @@ def test_it_reports_speech_over_playback(listener, playback, example):
         events = ears.feed(clip(example, 0, 4), playback)
     (interrupted,) = (event for event in events if event.type == "interrupted")
     assert 4.6 < interrupted.time < 5.2
+
+
+@pytest.mark.parametrize(("loudest_db", "is_heard"), [(-66, False), (-45, True)])
+def test_a_cancellers_residue_is_silence_and_a_quiet_voice_is_not(
+    listener, playback, example, loudest_db, is_heard
+):
+    mic = clip(example, 0, 4)
+    mic = mic * 10 ** ((loudest_db - level_db(mic.reshape(-1, 1920)).max()) / 20)
+    with listener.session() as ears:
+        assert bool(ears.feed(mic, playback)) == is_heard
 
 
 def test_real_words_stop_it_and_real_noise_does_not(voice, listener, real_data):

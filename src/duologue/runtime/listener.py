@@ -24,6 +24,8 @@ from duologue.runtime.turns import TurnRules, TurnTracker
 
 _CHUNK_FRAMES = 64
 _AUDIBLE_DB = -60
+# What an echo canceller leaves of the playback is fainter than this, and still sounds like talk.
+_SILENT_MIC_DB = -65
 
 
 class Heard(NamedTuple):
@@ -60,8 +62,10 @@ class ListenerSession(Session):
 
     def hear(self, frames: np.ndarray) -> Steps[Heard]:
         """Checked microphone and playback, [2, frames, 1920]."""
+        mic_db, playback_db = level_db(frames)
+        frames = np.stack([frames[0] * (mic_db > _SILENT_MIC_DB)[:, None], frames[1]])
         features, probabilities = yield Work(self._listener._hear, (self._row, frames))
-        steps = zip(probabilities, (level_db(frames[1]) > _AUDIBLE_DB).tolist(), strict=True)
+        steps = zip(probabilities, (playback_db > _AUDIBLE_DB).tolist(), strict=True)
         events = [event for step in steps for event in self.tracker.step(*step)]
         return Heard(features, events, probabilities)
 
