@@ -1,5 +1,5 @@
 # Every target does its own set-up, in .venv, with the versions in constraints.txt.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
@@ -18,8 +18,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# SPEECH is a recording, or a folder of them, with 30 s of speech or more.
+# SPEECH is a recording, or a folder of them, with 30 s of speech or more. pip builds rustymimi,
+# which takes a Rust toolchain; without one, the benchmark leaves that peer out.
 bench: .venv/.peers
+	-$(INSTALL) rustymimi
 	$(BIN)/duologue bench codec "$(or $(SPEECH),$(error Run: make bench SPEECH=FILE_OR_FOLDER))"
 	$(BIN)/duologue bench parts "$(SPEECH)"
 
@@ -45,8 +47,8 @@ $(BIN)/python:
 # Oracles for tests and benchmarks. The pins of moshi and Pipecat conflict with constraints.txt,
 # and both run without them.
 .venv/.peers: .venv/.dev
-	$(INSTALL) einops rustymimi sphn
-	$(INSTALL) aiofiles aiohttp docstring_parser loguru loudness Markdown num2words openai pydantic \
-		python-dotenv resampy sentencex soundfile wait_for2 websockets
+	$(INSTALL) einops sphn
+	$(INSTALL) aiofiles aiohttp audioop-lts docstring_parser loguru loudness Markdown num2words \
+		python-dotenv resampy sentencex soundfile
 	$(INSTALL) --no-deps moshi pipecat-ai
 	touch $@

@@ -21,9 +21,11 @@ def assert_tone(audio):
 
 
 def encoded(stream, audio):
-    channels = np.broadcast_to(audio, (stream.layout.nb_channels, audio.shape[-1]))
-    frame = av.AudioFrame.from_ndarray(channels.astype(np.float32, "C"), "fltp", stream.layout.name)
-    frame.sample_rate, frame.pts = stream.rate, 0
+    channels = np.broadcast_to(audio, (stream.cctx.layout.nb_channels, audio.shape[-1]))
+    frame = av.AudioFrame.from_ndarray(
+        channels.astype(np.float32, "C"), "fltp", stream.cctx.layout.name
+    )
+    frame.sample_rate, frame.pts = stream.cctx.sample_rate, 0
     return stream.encode(frame) + stream.encode(None)
 
 

@@ -109,8 +109,8 @@ def test_every_fusion_learns_irq_and_frozen_parts_stay(
     monkeypatch.setattr(training, "load_clips", lambda *_: (None, None))
     monkeypatch.setattr(training, "make_scenes", loud_scenes)
     monkeypatch.setattr(training, "_SCENE_FRAMES", 48)
-    changes = [f"voice.fusion={fusion}", "voice.head_votes=false", f"frozen={frozen}", "steps=25"]
-    changes += ["optimizer=adamw", "rates.lm.head=0.1", "rates.fusion=0.2"]
+    changes = [f"voice.fusion={fusion}", "voice.head_votes=false", f"frozen={frozen}", "steps=70"]
+    changes += ["optimizer=adamw", "learning_rate=3e-3", "rates.lm.head=0.03", "rates.fusion=0.03"]
     recipe = load_recipe("voice-listening", [*QUICK, *changes])
     task = training.VoiceTask(recipe, folder, str(folder / "mouth"), str(folder / "ears"))
     save_checkpoint(folder / "before", task.model)

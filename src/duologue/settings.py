@@ -5,11 +5,9 @@ import difflib
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from duologue.errors import DuologueError
-
-Settings = TypeVar("Settings")
 
 
 class SettingError(DuologueError):
@@ -66,7 +64,7 @@ def _value(kind: Any, value: Any, default: Any, key: str) -> Any:
     raise SettingError(key, f"is {value!r}; it must be {wanted}.")
 
 
-def _build(kind: type[Settings], table: Mapping[str, Any]) -> Settings:
+def _build[Settings](kind: type[Settings], table: Mapping[str, Any]) -> Settings:
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     for key in table:
         if key not in fields:
@@ -80,7 +78,7 @@ def _build(kind: type[Settings], table: Mapping[str, Any]) -> Settings:
     return kind(**{k: _value(hints[k], v, fields[k].default, k) for k, v in table.items()})
 
 
-def from_table(kind: type[Settings], table: Mapping[str, Any], where: str) -> Settings:
+def from_table[Settings](kind: type[Settings], table: Mapping[str, Any], where: str) -> Settings:
     """`where` names the file in errors. A nested table changes only the keys that it lists."""
     try:
         return _build(kind, table)

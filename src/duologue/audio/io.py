@@ -72,7 +72,7 @@ def _reading(name: StrPath) -> Iterator[None]:
 def _opened(path: StrPath, name: StrPath) -> Iterator["av.container.InputContainer"]:
     # The prefix keeps a name such as "10:30.wav" from being read as a protocol.
     url = "pipe:0" if str(path) == STANDARD_INPUT else f"file:{path}"
-    with _reading(name), av.open(url, metadata_errors="ignore") as container:
+    with _reading(name), av.open(url) as container:
         if not container.streams.audio:
             raise DuologueError(f"{name} has no audio track.")
         if container.streams.audio[0].codec_context is None:
@@ -108,7 +108,7 @@ def probe(path: StrPath) -> tuple[int, float | None]:
         stream = container.streams.audio[0]
         stated = float((stream.duration or 0) * (stream.time_base or 0))
         exact = stated and container.format.name in _LENGTH_TOLERANCE
-        return stream.channels, stated if exact else None
+        return stream.cctx.channels, stated if exact else None
 
 
 def _decode(path: StrPath, name: StrPath) -> Generator[tuple[np.ndarray, int], None, None]:
@@ -136,7 +136,7 @@ def _decode(path: StrPath, name: StrPath) -> Generator[tuple[np.ndarray, int], N
         if _is_pipe(path):  # its header cannot know its length
             return
         if container.format.name == "wav":
-            stated = _stated_wav_seconds(path, stream.bit_rate)
+            stated = _stated_wav_seconds(path, stream.cctx.bit_rate)
         if seconds < stated - _LENGTH_TOLERANCE.get(container.format.name, stated):
             raise DuologueError(
                 f"{name} is truncated: it holds {seconds:.2f} of {stated:.2f} seconds."

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -20,7 +20,6 @@ from duologue.files import announce, cache_folder, replacing
 from duologue.layers.linear import Linear
 from duologue.quantize import check_bits, pack_weight, quantize_, side_by_side
 
-Model = TypeVar("Model", bound=nn.Module)
 NamedTensors = Iterator[tuple[str, Tensor]]
 Device = str | torch.device
 
@@ -45,7 +44,7 @@ class _SkipInitialization(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def skeleton(build: Callable[[], Model]) -> Model:
+def skeleton[Model: nn.Module](build: Callable[[], Model]) -> Model:
     """A model whose weights have shapes and no memory."""
     with torch.device("meta"), _SkipInitialization():
         return build()
@@ -167,7 +166,7 @@ def _packed(
     return packed
 
 
-def load_model(
+def load_model[Model: nn.Module](
     build: Callable[[], Model],
     tensors: Callable[[], NamedTensors],
     files: Sequence[Path],

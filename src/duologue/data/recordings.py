@@ -143,7 +143,7 @@ class Recording:
         """Mono is often saved as stereo. As two sides, it would teach echoing, or silence."""
         if self.channels == 1 or self.split:
             return
-        products, one_is_silent = np.zeros((2, 2)), False
+        products, one_is_silent = np.zeros((2, 2)), np.False_
         with closing(self._channels()) as blocks:  # type: ignore[type-var]
             for count, pair in enumerate(map(np.array, blocks), 1):
                 products += pair @ pair.T

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -12,7 +12,6 @@ from duologue import stored
 from duologue.errors import DuologueError
 
 Record = dict[str, np.ndarray]
-Source = TypeVar("Source")
 
 
 def write_shard(path: Path, records: Sequence[Record], origin: str = "", **facts: Any) -> None:
@@ -66,7 +65,7 @@ def read_shards(folder: Path) -> Iterator[Record]:
         yield from read_shard(path)
 
 
-def in_groups(items: Sequence[Source], size: int) -> list[Sequence[Source]]:
+def in_groups[Source](items: Sequence[Source], size: int) -> list[Sequence[Source]]:
     return [items[first : first + size] for first in range(0, len(items), size)]
 
 
@@ -75,7 +74,7 @@ def check_rank(rank: int, ranks: int) -> None:
         raise DuologueError(f"The rank is {rank}; it must be from 0 to {ranks - 1}.")
 
 
-def fill_shards(
+def fill_shards[Source](
     folder: Path,
     sources: Sequence[Source],
     make: Callable[[Source], Iterable[Record]],

@@ -116,7 +116,7 @@ def _band_passed(audio: np.ndarray, low_hz: int, high_hz: int, order: int) -> np
 def coloured(rng: Rng, audio: np.ndarray) -> np.ndarray:
     """Through some microphone or line, the telephone band among them."""
     low_hz, high_hz = rng.choice([50, 100, 200, 300, 400]), rng.choice([3400, 4000, 5500, 7500])
-    return _band_passed(audio, low_hz, high_hz, rng.choice([1, 2, 4]))
+    return _band_passed(audio, int(low_hz), int(high_hz), int(rng.choice([1, 2, 4])))
 
 
 def telephone(audio: np.ndarray) -> np.ndarray:

@@ -98,7 +98,7 @@ def _utterance(rng: Rng, clips: Clips, ticks: int, from_start: bool) -> Said:
         near = rng.integers(first + 30, last - 60)
         dip = near + np.square(said.audio[near : near + 30]).sum(1).argmin()
         at = rng.choice(pauses) if pauses and rng.random() < 0.6 else dip
-        said = _with_pause(said, at, int(rng.integers(15, 70)))
+        said = _with_pause(said, int(at), int(rng.integers(15, 70)))
     said = _with_pause(said, len(said.active), DECIDED_TICKS)
     clause = "text" in record and unpack_text(record["text"]).endswith((",", ":", ";"))
     said = said._replace(goes_on=clause or bool(active[end:].any()))

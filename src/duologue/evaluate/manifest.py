@@ -2,16 +2,13 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TypeVar
 
 from duologue.data.lines import json_lines
 from duologue.errors import DuologueError
 from duologue.settings import from_table
 
-Entry = TypeVar("Entry")
 
-
-def read_manifest(
+def read_manifest[Entry](
     path: Path, kind: type[Entry], files: tuple[str, ...], *, other_keys: bool = False
 ) -> list[Entry]:
     """Each line as the dataclass `kind`. The keys in `files` must name files that exist."""

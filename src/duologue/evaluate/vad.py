@@ -25,7 +25,7 @@ def _library() -> ModuleType:
 
 @functools.cache
 def silero() -> Any:
-    return _library().load_silero_vad()
+    return _library().load_silero_vad(onnx=True)
 
 
 def _narrow(audio: np.ndarray) -> torch.Tensor:

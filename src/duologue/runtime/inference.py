@@ -2,13 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import threadpoolctl
 import torch
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 @functools.cache
@@ -16,7 +13,9 @@ def _openmp() -> list[Any]:
     return threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers
 
 
-def inference(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def inference[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """No autograd, and torch's small operators stay on the calling thread.
 
     Its OpenMP workers would go on spinning on the cores that our kernels need. The limit holds

@@ -6,13 +6,11 @@ part of the result. Sessions that ask for the same work get it done in one batch
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from duologue.runtime.rows import leaves, mapped
-
-Result = TypeVar("Result")
 
 
 class Work(NamedTuple):
@@ -20,10 +18,10 @@ class Work(NamedTuple):
     item: Any
 
 
-Steps = Generator[Work, Any, Result]
+type Steps[Result] = Generator[Work, Any, Result]
 
 
-def run_together(sessions: Sequence[Steps[Result]]) -> list[Result | Exception]:
+def run_together[Result](sessions: Sequence[Steps[Result]]) -> list[Result | Exception]:
     """A session that fails gives its exception, and the others go on."""
     results: dict[int, Result | Exception] = {}
     waiting: dict[int, Work] = {}
@@ -51,7 +49,7 @@ def run_together(sessions: Sequence[Steps[Result]]) -> list[Result | Exception]:
     return [results[index] for index in range(len(sessions))]
 
 
-def run_alone(steps: Steps[Result]) -> Result:
+def run_alone[Result](steps: Steps[Result]) -> Result:
     (result,) = run_together([steps])
     if isinstance(result, Exception):
         raise result
@@ -74,7 +72,9 @@ class Row:
         return [tensor[self.index : self.index + 1] for tensor in leaves(self.group.state)]
 
 
-def advance(model: Callable[[Any, Any], tuple[Result, Any]], x: Any, rows: Sequence[Row]) -> Result:
+def advance[Result](
+    model: Callable[[Any, Any], tuple[Result, Any]], x: Any, rows: Sequence[Row]
+) -> Result:
     """`model(x, state)` on these rows. State is copied only when the company changes."""
     group = rows[0].group
     if [(row.group, row.index) for row in rows] != [(group, i) for i in range(group.size)]:

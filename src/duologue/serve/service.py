@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -29,7 +29,6 @@ from duologue.serve.line import Line
 from duologue.serve.recorder import recording
 from duologue.serve.settings import Settings
 
-Item = TypeVar("Item")
 _USUAL_CALLERS = 4
 _LARGE_BYTES = 1.5e9  # read for each frame: a CPU has no time for a second caller
 
@@ -152,7 +151,7 @@ class Service:
             raise DuologueError(f"{self.models.name} takes no voice embeddings.")
         return PhraseReader(voice, speed, _known(voice, name))
 
-    async def each(self, items: Iterator[Item]) -> AsyncIterator[Item]:
+    async def each[Item](self, items: Iterator[Item]) -> AsyncIterator[Item]:
         """Make each item on a worker, in turn with other callers' items."""
         while True:
             item = await asyncio.wrap_future(self._workers.submit(next, items, None))

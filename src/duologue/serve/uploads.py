@@ -48,7 +48,7 @@ class Upload:
     def _check(self) -> None:
         options = {"format_whitelist": _CONTAINERS}
         try:
-            with av.open(self._path, container_options=options, metadata_errors="ignore") as file:
+            with av.open(self._path, container_options=options) as file:
                 if (file.duration or 0) > UPLOAD_SECONDS * av.time_base:
                     raise DuologueError(_TOO_LONG)
         except av.FFmpegError as error:

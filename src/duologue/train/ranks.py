@@ -3,15 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-
-Value = TypeVar("Value")
 
 
 def rank() -> int:
@@ -45,7 +42,7 @@ def joined(name: str) -> Iterator[torch.device]:
         distributed.destroy_process_group()
 
 
-def gathered(values: list[Value]) -> list[Value]:
+def gathered[Value](values: list[Value]) -> list[Value]:
     """Every process's values, in the order of their ranks. It waits for all of them."""
     if count() == 1:
         return values
