@@ -55,11 +55,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 1
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # it would list what was not collected as leaks
+        gc.freeze()
+
+
 def run() -> int:
     """`main`, as a whole process."""
     # Searching torch's objects for garbage, as they are imported and at exit, would take a second.
     gc.set_threshold(10_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # scratch files go
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a file in its code page
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
