@@ -74,6 +74,13 @@ def test_dialogue_shards_a_tied_model_and_its_adapter():
         assert logits.tolist() == pytest.approx(expected, abs=0.002)
 
 
+def test_an_adapter_of_the_bundled_nano():
+    """It opens only on the weights that it was trained on, so a new model needs a new name."""
+    model = duologue.load_lm(SAMPLES / "v1-nano-adapter", bits=32).model
+    logits = model.head(model(torch.arange(5, 22)[None, None])[0])[0, 0, :3]
+    assert logits.tolist() == pytest.approx([1.619, -5.088, -5.105], abs=0.005)
+
+
 def test_transcript(tmp_path):
     sample = SAMPLES / "v1-transcript.json"
     assert read_transcript(sample, 2, True) == [("Hé?", 0.1, 0.4, False), ("Yes.", 0.9, 1.2, True)]

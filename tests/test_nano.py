@@ -14,6 +14,7 @@ from conftest import silence
 from dialogue import run, tones
 from family import upstream_tokens
 from moshi.models import loaders
+from safetensors.torch import load_file, save_file
 
 import duologue
 from duologue.audio.io import read_channels
@@ -61,7 +62,7 @@ def test_it_holds_the_same_greedy_conversation_upstream(call, tmp_path, codec):
 
 def test_it_is_small_and_what_its_recipes_make():
     assert sum(path.stat().st_size for path in Path(BUNDLED_NANO).iterdir()) < 15e6
-    recipe = load_recipe(str(FOLDER / "6.toml"))
+    recipe = load_recipe(str(FOLDER / "7.toml"))
     made, bundled = with_streams(new_settings(recipe.model), recipe), KyutaiCheckpoint("nano")
     assert len(bundled.config.streams) == 17
     assert model_config(made).temporal == bundled.config.temporal
@@ -122,6 +123,18 @@ def test_a_disguise_changes_pitch_and_length_apart(tmp_path, monkeypatch):
     duologue.write_audio(namesake := tmp_path / "no/a.wav", hum[:6_000].astype(np.float32))
     audio = duologue.read_audio(disguise.of(voices.Said(namesake, "no"), tmp_path).path)
     assert len(audio) == pytest.approx(12_000, rel=0.01)
+
+
+def test_a_blend_has_a_quarter_of_the_earlier_weights(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    for name, values in (("tuned", [4.0, 0.0]), ("earlier", [0.0, 8.0])):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(name)
+        save_file({"w": torch.tensor(values).bfloat16()}, tmp_path / name / "model.safetensors")
+    importlib.import_module("blend").blend(*(tmp_path / n for n in ("tuned", "earlier", "out")))
+    mixed = load_file(tmp_path / "out/model.safetensors")["w"]
+    assert (mixed.tolist(), mixed.dtype) == ([3, 2], torch.bfloat16)
+    assert (tmp_path / "out/config.json").read_text() == "tuned"
 
 
 def test_our_own_phrasings_are_in_no_held_out_split(tmp_path, monkeypatch):
