@@ -45,7 +45,7 @@ class Run(NamedTuple):
     words: tuple[str, ...]
     spans: tuple[tuple[int, int], ...]  # in hundredths of a second
 
-    def part(self, first: int, end: int) -> "Run":
+    def part(self, first: int, end: int) -> Run:
         return Run(self.path, self.words[first:end], self.spans[first:end])
 
     @property

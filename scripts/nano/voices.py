@@ -27,7 +27,7 @@ class Disguise(NamedTuple):
     @classmethod
     def drawn(
         cls, rng: random.Random, formants: tuple[float, float], lengths: tuple[float, float]
-    ) -> "Disguise":
+    ) -> Disguise:
         size = rng.uniform(*formants)
         pitch = size ** rng.uniform(0.5, 2.5) * rng.uniform(0.88, 1.14)
         factors = size, pitch, rng.uniform(0.5, 1.6), rng.uniform(*lengths)

@@ -19,7 +19,7 @@ class SettingError(DuologueError):
         super().__init__(self._FORM.format(where=where or "The recipe", key=key, problem=problem))
         self.key, self.problem, self.where = key, problem, where
 
-    def at(self, where: str, table: str = "") -> "SettingError":
+    def at(self, where: str, table: str = "") -> SettingError:
         return type(self)(f"{table}.{self.key}" if table else self.key, self.problem, where)
 
 

@@ -69,7 +69,7 @@ def _reading(name: StrPath) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: StrPath, name: StrPath) -> Iterator["av.container.InputContainer"]:
+def _opened(path: StrPath, name: StrPath) -> Iterator[av.container.InputContainer]:
     # The prefix keeps a name such as "10:30.wav" from being read as a protocol.
     url = "pipe:0" if str(path) == STANDARD_INPUT else f"file:{path}"
     with _reading(name), av.open(url) as container:
@@ -111,7 +111,7 @@ def probe(path: StrPath) -> tuple[int, float | None]:
         return stream.cctx.channels, stated if exact else None
 
 
-def _decode(path: StrPath, name: StrPath) -> Generator[tuple[np.ndarray, int], None, None]:
+def _decode(path: StrPath, name: StrPath) -> Generator[tuple[np.ndarray, int]]:
     """Blocks, [samples, channels], each with its rate. Both may change in mid-file."""
     with _opened(path, name) as container:
         stream = container.streams.audio[0]

@@ -79,7 +79,7 @@ class KyutaiCheckpoint:
         return model_file(self.source, s.lora_name or ADAPTER)
 
     @cached_property
-    def base(self) -> "KyutaiCheckpoint":
+    def base(self) -> KyutaiCheckpoint:
         facts = training_facts(self.adapter) if self.adapter and not self._base_source else {}
         source = self._base_source or facts.get("base", "moshi")  # moshi-finetune's default
         if facts and str(source).startswith("."):

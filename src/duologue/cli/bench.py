@@ -49,14 +49,14 @@ def add_commands(commands: Commands) -> None:
         )
 
 
-def _model(options: argparse.Namespace) -> "Report":
+def _model(options: argparse.Namespace) -> Report:
     from duologue.evaluate.bench_model import bench_model
 
     settings = {key: getattr(options, key) for key in ("seed", "voice", "base", "device", "bits")}
     return bench_model(options.model, lambda: load_from_options(options), settings, options.frames)
 
 
-def _serve(options: argparse.Namespace) -> "Report":
+def _serve(options: argparse.Namespace) -> Report:
     from duologue.evaluate.bench_serve import bench_serve
 
     arguments = ["--model", options.model, "--device", options.device]
@@ -64,7 +64,7 @@ def _serve(options: argparse.Namespace) -> "Report":
     return bench_serve(arguments, options.calls, options.seconds)
 
 
-def _speech(path: Path) -> "np.ndarray":
+def _speech(path: Path) -> np.ndarray:
     import numpy as np
 
     from duologue.audio import FRAME_SAMPLES
@@ -78,26 +78,26 @@ def _speech(path: Path) -> "np.ndarray":
     raise DuologueError(f"{path} holds less than the 30 s of speech that the benchmark needs.")
 
 
-def _codec(options: argparse.Namespace) -> "Report":
+def _codec(options: argparse.Namespace) -> Report:
     from duologue.evaluate.bench_codec import bench_codec
 
     return bench_codec(_speech(options.speech), options.bits, options.device)
 
 
-def _parts(options: argparse.Namespace) -> "Report":
+def _parts(options: argparse.Namespace) -> Report:
     from duologue.evaluate.bench_parts import bench_parts
 
     return bench_parts(_speech(options.speech), options.device)
 
 
-def _listener(options: argparse.Namespace) -> "Report":
+def _listener(options: argparse.Namespace) -> Report:
     from duologue.evaluate.bench_listener import bench_listener
     from duologue.runtime.listener import load_listener
 
     return bench_listener(load_listener(options.model), _speech(options.speech))
 
 
-def _moshi(options: argparse.Namespace) -> "Report":
+def _moshi(options: argparse.Namespace) -> Report:
     from duologue.evaluate.bench_moshi import bench_moshi
 
     o = options

@@ -19,7 +19,7 @@ def add_part(benchmarks: Commands) -> None:
     add("--rounds", type=positive, default=5, help="(default: 5)")
 
 
-def _training(options: argparse.Namespace) -> "Report":
+def _training(options: argparse.Namespace) -> Report:
     from duologue.evaluate.report import Report
     from duologue.train.dialogue.bench import bench_training
     from duologue.train.recipe import load_recipe

@@ -31,7 +31,7 @@ def commands(parser: argparse.ArgumentParser) -> Iterator[list[str]]:
                 yield from ([name, *rest] for rest in commands(child))
 
 
-def _usage(options: argparse.Namespace) -> "Report":
+def _usage(options: argparse.Namespace) -> Report:
     import tempfile
 
     from duologue.cli import build_parser

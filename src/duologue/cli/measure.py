@@ -33,7 +33,7 @@ def add_commands(commands: Commands) -> None:
     rounding.add_argument("packed", nargs="*", type=Path, help="folders from `duologue quantize`")
 
 
-def _quantization(options: argparse.Namespace) -> "Report":
+def _quantization(options: argparse.Namespace) -> Report:
     from duologue.evaluate.quantization import evaluate_quantization
 
     return evaluate_quantization(options.model, options.text, options.packed)

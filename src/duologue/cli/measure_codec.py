@@ -21,7 +21,7 @@ def add_suite(suites: Commands) -> None:
     add_precision(parser, 16)
 
 
-def _codec(options: argparse.Namespace) -> "Report":
+def _codec(options: argparse.Namespace) -> Report:
     from duologue.audio.io import find_audio
     from duologue.evaluate.codec import evaluate_codecs
     from duologue.runtime.codec import load_codec

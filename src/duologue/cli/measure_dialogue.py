@@ -50,7 +50,7 @@ def add_suites(suites: Commands) -> None:
         add_judge(parser)
 
 
-def _questions(o: argparse.Namespace) -> "Report":
+def _questions(o: argparse.Namespace) -> Report:
     from duologue.evaluate.questions import evaluate_questions, read_questions
     from duologue.evaluate.scoring import Judge
 
@@ -59,7 +59,7 @@ def _questions(o: argparse.Namespace) -> "Report":
     return evaluate_questions(model, questions, judge, o.seed, o.busy_cores, not o.offline)
 
 
-def _cascades(o: argparse.Namespace) -> Iterator[tuple[str, "Cascade"]]:
+def _cascades(o: argparse.Namespace) -> Iterator[tuple[str, Cascade]]:
     import torch
 
     from duologue.data.teacher import Teacher
@@ -78,7 +78,7 @@ def _cascades(o: argparse.Namespace) -> Iterator[tuple[str, "Cascade"]]:
         yield f"cascade on {runtime}", Cascade(parts.transcribe, parts.chat, piper, prompt)
 
 
-def _reply_delay(o: argparse.Namespace) -> "Report":
+def _reply_delay(o: argparse.Namespace) -> Report:
     from duologue.audio.io import find_audio
     from duologue.evaluate.questions import read_questions
     from duologue.evaluate.reply_delay import evaluate_reply_delay, live
@@ -90,7 +90,7 @@ def _reply_delay(o: argparse.Namespace) -> "Report":
     return evaluate_reply_delay(systems, paths[: o.limit])
 
 
-def _scenes(o: argparse.Namespace) -> "Report":
+def _scenes(o: argparse.Namespace) -> Report:
     from duologue.evaluate import scenes
     from duologue.evaluate.scoring import Judge
 

@@ -61,7 +61,7 @@ def add_suites(suites: Commands) -> None:
         add_base(parser)
 
 
-def _pairs(o: argparse.Namespace) -> "Report":
+def _pairs(o: argparse.Namespace) -> Report:
     from duologue.evaluate.pairs import evaluate_pairs, read_pairs
     from duologue.runtime.lm import load_lm
 
@@ -71,7 +71,7 @@ def _pairs(o: argparse.Namespace) -> "Report":
     )
 
 
-def _continuations(o: argparse.Namespace) -> "Report":
+def _continuations(o: argparse.Namespace) -> Report:
     from duologue.audio.io import find_audio, read_audio
     from duologue.evaluate.continuations import evaluate_continuations, spoken_continuations
     from duologue.evaluate.generation import Continuing
@@ -82,7 +82,7 @@ def _continuations(o: argparse.Namespace) -> "Report":
     paths, prompt_frames = find_audio(o.recordings)[: o.limit], shared.frames_of(o.prompt_seconds)
     how = Continuing(shared.frames_of(o.seconds), o.seed, o.temperature, o.mono)
 
-    def spoken(source: str) -> Iterator["np.ndarray"]:
+    def spoken(source: str) -> Iterator[np.ndarray]:
         lm = load_lm(source, device=o.device, bits=o.bits, base=o.base)
         yield from spoken_continuations(lm, paths, prompt_frames, how)
 
@@ -90,7 +90,7 @@ def _continuations(o: argparse.Namespace) -> "Report":
     return evaluate_continuations(speakers, Judge(o.judge), load_text_model(o.reader, o.device))
 
 
-def _questions(o: argparse.Namespace) -> list[dict[str, list["Choice"]]]:
+def _questions(o: argparse.Namespace) -> list[dict[str, list[Choice]]]:
     """The questions and the examples, by subject."""
     from duologue.evaluate.choices import read_choices
 
@@ -100,7 +100,7 @@ def _questions(o: argparse.Namespace) -> list[dict[str, list["Choice"]]]:
     return [asked, solved]
 
 
-def _choices(o: argparse.Namespace) -> "Report":
+def _choices(o: argparse.Namespace) -> Report:
     from duologue.evaluate.choices import evaluate_choices
     from duologue.evaluate.text_model import load_text_model
 
@@ -109,7 +109,7 @@ def _choices(o: argparse.Namespace) -> "Report":
     return evaluate_choices(load_text_model(o.model, o.device, o.bits, o.base), asked, solved)
 
 
-def _artifacts(o: argparse.Namespace) -> "Report":
+def _artifacts(o: argparse.Namespace) -> Report:
     from duologue.audio.io import find_audio
     from duologue.evaluate.artifacts import at_precisions, evaluate_artifacts
     from duologue.evaluate.generation import Continuing

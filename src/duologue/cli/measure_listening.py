@@ -51,13 +51,13 @@ def add_suites(suites: Commands) -> None:
         add_precision(parser, 16)
 
 
-def _recordings(folder: Path, limit: int | None) -> dict[str, "np.ndarray"]:
+def _recordings(folder: Path, limit: int | None) -> dict[str, np.ndarray]:
     from duologue.audio.io import find_audio, read_audio
 
     return {str(path): read_audio(path) for path in find_audio(folder)[:limit]}
 
 
-def _spliced(paths: Sequence[Path], seed: int) -> dict[str, "np.ndarray"]:
+def _spliced(paths: Sequence[Path], seed: int) -> dict[str, np.ndarray]:
     import numpy as np
 
     from duologue.audio.io import read_audio
@@ -79,7 +79,7 @@ def _spliced(paths: Sequence[Path], seed: int) -> dict[str, "np.ndarray"]:
     return made
 
 
-def _barge_in(options: argparse.Namespace) -> "Report":
+def _barge_in(options: argparse.Namespace) -> Report:
     from duologue.audio.io import find_audio
     from duologue.data.sentences import read_sentences
     from duologue.evaluate.barge_in import evaluate_barge_in
@@ -106,13 +106,13 @@ def _barge_in(options: argparse.Namespace) -> "Report":
     )  # fmt: skip
 
 
-def _draw(path: Path, report: "Report") -> None:
+def _draw(path: Path, report: Report) -> None:
     from duologue.evaluate.barge_in import plot_probabilities
 
     plot_probabilities(path, report)
 
 
-def _turn_ends(options: argparse.Namespace) -> "Report":
+def _turn_ends(options: argparse.Namespace) -> Report:
     from duologue.audio.io import read_audio
     from duologue.evaluate.questions import read_questions
     from duologue.evaluate.turn_ends import evaluate_turn_ends

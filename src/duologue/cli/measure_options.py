@@ -20,7 +20,7 @@ def add_limit(parser: argparse.ArgumentParser, each: str = "") -> None:
     parser.add_argument("--limit", type=positive, help=f"use only the first so many{each}")
 
 
-def draw(path: Path, report: "Report") -> None:
+def draw(path: Path, report: Report) -> None:
     from duologue.evaluate.plots import PLOTS
 
     PLOTS[report.name](path, report)

@@ -50,7 +50,7 @@ def add_suites(suites: Commands) -> None:
     shared.add_limit(bench, " of each subset")
 
 
-def _turn_taking(o: argparse.Namespace) -> "Report":
+def _turn_taking(o: argparse.Namespace) -> Report:
     from duologue.audio.io import find_audio
     from duologue.evaluate.turn_taking import evaluate_turn_taking, read_dialogue
 
@@ -58,7 +58,7 @@ def _turn_taking(o: argparse.Namespace) -> "Report":
     return evaluate_turn_taking(dialogues)
 
 
-def _self_dialogue(o: argparse.Namespace) -> "Report":
+def _self_dialogue(o: argparse.Namespace) -> Report:
     from duologue.audio.io import find_audio, write_audio
     from duologue.evaluate.generation import Continuing, self_dialogues
     from duologue.evaluate.turn_taking import evaluate_turn_taking
@@ -67,7 +67,7 @@ def _self_dialogue(o: argparse.Namespace) -> "Report":
     paths, prompt_frames = find_audio(o.prompts)[: o.limit], shared.frames_of(o.prompt_seconds)
     how = Continuing(shared.frames_of(o.seconds), o.seed, o.temperature)
 
-    def dialogues(folder: Path | None) -> Iterator[tuple[str, "np.ndarray"]]:
+    def dialogues(folder: Path | None) -> Iterator[tuple[str, np.ndarray]]:
         made = self_dialogues(load_from_options(o), paths, prompt_frames, how)
         for number, (path, audio) in enumerate(zip(paths, made, strict=True), 1):
             if folder:
@@ -78,7 +78,7 @@ def _self_dialogue(o: argparse.Namespace) -> "Report":
         return evaluate_turn_taking(dialogues(folder))
 
 
-def _fdb(o: argparse.Namespace) -> "Report":
+def _fdb(o: argparse.Namespace) -> Report:
     from duologue.evaluate.fdb import evaluate_fdb
     from duologue.evaluate.fdb_files import find_samples, read_distributions, record
     from duologue.runtime.loaders import load_recognizer

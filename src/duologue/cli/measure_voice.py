@@ -26,7 +26,7 @@ def add_suite(suites: Commands) -> None:
     add_seed(parser)
 
 
-def _voice(o: argparse.Namespace) -> "Report":
+def _voice(o: argparse.Namespace) -> Report:
     from duologue.audio.io import find_audio, read_audio
     from duologue.data.teacher import DEFAULT_TEACHER, TEACHERS, Teacher
     from duologue.evaluate.scoring import Judge

@@ -36,7 +36,7 @@ def add_suites(suites: Commands) -> None:
         add_precision(parser)
 
 
-def _recognition(o: argparse.Namespace) -> "Report":
+def _recognition(o: argparse.Namespace) -> Report:
     from duologue.audio.io import read_audio
     from duologue.evaluate.wer import evaluate_wer, read_transcribed, transcripts_in
     from duologue.runtime.loaders import load_recognizer
@@ -50,7 +50,7 @@ def _recognition(o: argparse.Namespace) -> "Report":
     return evaluate_wer("recognition", trials, lambda p: joined(model.transcribe(read_audio(p))))
 
 
-def _speech(o: argparse.Namespace) -> "Report":
+def _speech(o: argparse.Namespace) -> Report:
     from duologue.evaluate.scoring import Judge
     from duologue.evaluate.voice import read_references
     from duologue.evaluate.wer import evaluate_wer

@@ -28,7 +28,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add_seed(parser)
 
 
-def load_from_options(options: argparse.Namespace) -> "Compact | Moshi":
+def load_from_options(options: argparse.Namespace) -> Compact | Moshi:
     from duologue.runtime.loaders import load
 
     names = ("device", "bits", "llm", "llm_name", "recognizer", "voice", "base", "system_prompt")

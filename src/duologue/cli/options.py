@@ -33,9 +33,9 @@ def _picture(text: str) -> Path:
 def suite(
     commands: Commands,
     name: str,
-    measure: Callable[[argparse.Namespace], "Report"],
+    measure: Callable[[argparse.Namespace], Report],
     summary: str,
-    draw: Callable[[Path, "Report"], None] | None = None,
+    draw: Callable[[Path, Report], None] | None = None,
 ) -> argparse.ArgumentParser:
     """A command that measures, prints a table and can save it. With `draw`, it has a --plot."""
 

@@ -96,7 +96,7 @@ def _default_to(
     prepare.parse_known_args = parse_known_args  # type: ignore[method-assign, assignment]
 
 
-def _encoder(options: argparse.Namespace) -> "Encoder":
+def _encoder(options: argparse.Namespace) -> Encoder:
     from duologue.train.prepare.encoding import Encoder
 
     local_rank = os.environ.get("LOCAL_RANK")

@@ -54,7 +54,7 @@ def _read_by_piper(options: argparse.Namespace, script: Sequence[tuple[str, str]
     from duologue.data.shards import fill_shards
     from duologue.data.teacher import Teacher
 
-    def read(voice: str) -> Iterator["Record"]:
+    def read(voice: str) -> Iterator[Record]:
         teacher, rng = Teacher(voice), np.random.default_rng(zlib.crc32(voice.encode()))
         for text, phonemes in script:
             for audio in retakes(rng, lambda symbols: teacher.say(symbols)[0], phonemes):
@@ -82,7 +82,7 @@ def _backchannels(options: argparse.Namespace) -> None:
     if not (speakers := by_speaker(paths)):
         raise DuologueError(f"{options.words} has no files named as yes/0a7c2a8d_nohash_0.wav is.")
 
-    def splice(group: Sequence[tuple[str, dict[str, list[Path]]]]) -> Iterator["Record"]:
+    def splice(group: Sequence[tuple[str, dict[str, list[Path]]]]) -> Iterator[Record]:
         for speaker, files in group:
             rng = np.random.default_rng(int(speaker, 16))
             # Those who said only words with no useful sound would add nothing but words.

@@ -40,7 +40,7 @@ def add_commands(commands: Commands) -> None:
     parser.set_defaults(seed=None)
 
 
-def _models(options: argparse.Namespace, stt: str | None, tts: str | None) -> "Models":
+def _models(options: argparse.Namespace, stt: str | None, tts: str | None) -> Models:
     from duologue.runtime.compact import Compact
     from duologue.runtime.loaders import load_recognizer, load_voice, use_of
     from duologue.runtime.tts import StreamingVoice

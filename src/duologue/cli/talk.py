@@ -41,7 +41,7 @@ class _Printer:
     def __init__(self) -> None:
         self._speaker: str | None = None
 
-    def show(self, frame: "Frame") -> None:
+    def show(self, frame: Frame) -> None:
         for word in frame.words:
             if word.speaker != self._speaker:
                 self.end_line()

@@ -30,7 +30,7 @@ def add_commands(commands: Commands) -> None:
     add_device(parser)
 
 
-def _task(recipe: "AnyRecipe", options: argparse.Namespace, resumes: bool) -> Any:
+def _task(recipe: AnyRecipe, options: argparse.Namespace, resumes: bool) -> Any:
     # A run keeps the model that it began.
     if recipe.task == "dialogue":
         from duologue.train.dialogue.data import Corpus

@@ -66,7 +66,7 @@ class Utterance(NamedTuple):
     def _words_begun(self, seconds: float, end: float) -> list[TimedWord]:
         return [w._replace(end=min(w.end, end)) for w in self.words if w.start < seconds]
 
-    def until(self, seconds: float) -> "Utterance":
+    def until(self, seconds: float) -> Utterance:
         """Through the word that is being said then, but for no more than another 0.3 s."""
         words = self._words_begun(seconds, seconds + 0.3)
         end = max([seconds, *(word.end for word in words)])
@@ -76,7 +76,7 @@ class Utterance(NamedTuple):
         fade = (np.arange(len(audio), 0, -1, dtype=np.float32) / _FADE_SAMPLES).clip(max=1)
         return Utterance(audio * fade, words, end)
 
-    def broken_off(self, seconds: float) -> "Utterance":
+    def broken_off(self, seconds: float) -> Utterance:
         """At the nearest frame, and with no fade, so that its codes are those of the whole take.
 
         A mark ends the words. With it a model decides to stop in its text, and at any frame.

@@ -145,7 +145,7 @@ def read_rttm(path: Path) -> dict[str, list[Turn]]:
             continue
         try:
             start, seconds, speaker = float(fields[3]), float(fields[4]), fields[7]
-        except (IndexError, ValueError):
+        except IndexError, ValueError:
             start = seconds = math.nan
         if not (0 <= start < math.inf and 0 <= seconds < math.inf):
             raise DuologueError(

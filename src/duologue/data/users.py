@@ -21,7 +21,7 @@ class Said(NamedTuple):
     claims: np.ndarray  # [ticks]: those of them that claim the floor
     goes_on: bool = False  # it ends in mid-sentence
 
-    def part(self, start: int | None, end: int | None) -> "Said":
+    def part(self, start: int | None, end: int | None) -> Said:
         return Said(self.audio[start:end], self.active[start:end], self.claims[start:end])
 
     @property

@@ -71,7 +71,7 @@ class TransformersParts:
     def prepare(self, messages: list[Message]) -> None:
         """It keeps nothing between replies."""
 
-    def reply(self, messages: list[Message]) -> Generator[str, None, None]:
+    def reply(self, messages: list[Message]) -> Generator[str]:
         """No more than its first sentence, which is all that is timed."""
         prompt = self._tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt"

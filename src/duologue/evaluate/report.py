@@ -62,7 +62,7 @@ class Report:
         cells = [columns, *([_cell(row.get(key)) for key in columns] for row in self.rows)]
         widths = [max(len(line[i]) for line in cells) for i in range(len(columns))]
         cells.insert(1, ["-" * width for width in widths])
-        lines = (" | ".join(map(str.ljust, line, widths)) for line in cells)
+        lines = (" | ".join(map(str.ljust, line, widths, strict=True)) for line in cells)
         return "\n".join(f"| {line} |" for line in lines)
 
     def write(self, path: Path) -> None:

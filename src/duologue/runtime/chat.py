@@ -41,7 +41,7 @@ class Chat(Protocol):
     def prepare(self, messages: list[Message]) -> None:
         """Get ready for a prompt that will begin with these messages."""
 
-    def reply(self, messages: list[Message]) -> Generator[str, None, None]:
+    def reply(self, messages: list[Message]) -> Generator[str]:
         """The reply, in pieces. Closing the generator stops the work."""
 
 
@@ -86,7 +86,7 @@ class LocalModel:
             ids = read_json(path).get("eos_token_id") if path.exists() else None
             self.stops.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
 
-    def conversation(self) -> "LocalChat":
+    def conversation(self) -> LocalChat:
         return LocalChat(self)
 
     def prompt(self, messages: list[Message]) -> list[int]:
@@ -135,7 +135,7 @@ class LocalChat:
 
     def _next_token(self, tokens: list[int], due: float | None = None) -> int:
         """A long prompt takes many turns, so that it holds up no other caller's answer."""
-        shared = sum(takewhile(bool, map(operator.eq, self._cached, tokens[:-1])))
+        shared = sum(takewhile(bool, map(operator.eq, self._cached, tokens[:-1], strict=False)))
         chunk = self._local.model.config.temporal.chunk
         for start in range(shared, len(tokens), chunk):
             with THINKING.turn(due if start == shared else None):
@@ -146,7 +146,7 @@ class LocalChat:
     def prepare(self, messages: list[Message]) -> None:
         self._next_token(self._local.prompt([*messages, {"role": "user", "content": ""}]))
 
-    def reply(self, messages: list[Message]) -> Generator[str, None, None]:
+    def reply(self, messages: list[Message]) -> Generator[str]:
         tokens, decoder = self._local.prompt(messages), DecodeStream(skip_special_tokens=True)
         began = time.monotonic()
         for written in range(MAX_REPLY_TOKENS):

@@ -59,13 +59,13 @@ class RemoteModel:
             raise DuologueError(f"{self._shown} serves {listed}. Choose one with --llm-name.")
         return names[0]
 
-    def conversation(self) -> "RemoteModel":
+    def conversation(self) -> RemoteModel:
         return self  # the server is given the whole history each time
 
     def prepare(self, messages: list[Message]) -> None:
         """Nothing is sent before the user has spoken."""
 
-    def reply(self, messages: list[Message]) -> Generator[str, None, None]:
+    def reply(self, messages: list[Message]) -> Generator[str]:
         empty = True
         with closing(self._pieces(messages)) as pieces:
             for piece in pieces:
@@ -77,7 +77,7 @@ class RemoteModel:
                 "Use a model that answers without reasoning first."
             )
 
-    def _pieces(self, messages: list[Message]) -> Generator[str, None, None]:
+    def _pieces(self, messages: list[Message]) -> Generator[str]:
         body = {
             "model": self._name,
             "messages": messages,

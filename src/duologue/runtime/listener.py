@@ -35,7 +35,7 @@ class Heard(NamedTuple):
 
 
 class ListenerSession(Session):
-    def __init__(self, listener: "Listener", tracker: TurnTracker) -> None:
+    def __init__(self, listener: Listener, tracker: TurnTracker) -> None:
         self._listener, self._row = listener, Row(listener.model.init_state(1))
         self._mic, self._playback = Framer(), Framer()
         self.tracker = tracker

@@ -32,7 +32,7 @@ _MOST_PADS = 8  # between injected words
 class LmSession(Session):
     """One row of a batch."""
 
-    def __init__(self, batch: "LmBatch", row: int) -> None:
+    def __init__(self, batch: LmBatch, row: int) -> None:
         self._batch, self.row = batch, row
         self.started = False
         self.pauses: np.ndarray | None = None  # each pause head's latest probability
@@ -112,7 +112,7 @@ class LmSession(Session):
 class LmBatch:
     """Sessions that share each model step. Others may be opened meanwhile, from any thread."""
 
-    def __init__(self, lm: "LanguageModel", rows: Batch) -> None:
+    def __init__(self, lm: LanguageModel, rows: Batch) -> None:
         self.lm, self.rows, self.lock = lm, rows, threading.Lock()
 
     def session(self, *, seed: int | None = None, **settings: Any) -> LmSession:

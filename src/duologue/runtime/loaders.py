@@ -79,7 +79,7 @@ def load(
     llm: StrPath | None = None,
     llm_name: str | None = None,
     recognizer: StrPath | None = None,
-) -> "Compact | Moshi":
+) -> Compact | Moshi:
     """A dialogue model: "compact", or a name, folder or hub id of the Moshi family.
 
     `llm` is a hub id, a folder or an OpenAI-compatible URL, where `llm_name` picks the model.
@@ -136,7 +136,7 @@ def load_voice(
     base: StrPath | None = None,
     device: Device = "cpu",
     bits: int | None = None,
-) -> "Voice | StreamingVoice":
+) -> Voice | StreamingVoice:
     """The bundled voice, one that you trained, or a Kyutai TTS model.
 
     `voice` is a speaker's name or a recording. Only Kyutai's models take several.

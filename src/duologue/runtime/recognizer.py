@@ -81,7 +81,7 @@ class Recognizer:
         self.language = names[0] if len(names) == 1 else None  # None: it is detected
         self._languages = [token for name in names for token in self._known[name]]
 
-    def for_language(self, language: str) -> "Recognizer":
+    def for_language(self, language: str) -> Recognizer:
         """The same weights, told what they will hear."""
         other = copy.copy(self)
         other._choose(language)

@@ -18,7 +18,7 @@ class Word:
     end: float
     speaker: Literal["model", "user"]
 
-    def shifted(self, seconds: float) -> "Word":
+    def shifted(self, seconds: float) -> Word:
         return replace(self, start=round(self.start + seconds, 3), end=round(self.end + seconds, 3))
 
 

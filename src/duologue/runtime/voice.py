@@ -67,7 +67,7 @@ class Utterance:
 
     def __init__(
         self,
-        voice: "Voice",
+        voice: Voice,
         rng: np.random.Generator,
         speed: float = 1.0,
         voice_name: str | None = None,
@@ -264,7 +264,7 @@ class Voice:
         chances = logits[0].softmax(-1)[:, 0, irq].tolist()
         logits[0] = logits[0][..., :irq]
         latents = self._blend(codes.clamp(max=irq - 1), torch.cat(logits, 1)).split(1)
-        return list(map(_Drawn, latents, (codes[:, 0] == irq).tolist(), chances))
+        return list(map(_Drawn, latents, (codes[:, 0] == irq).tolist(), chances, strict=True))
 
     def _blend(self, codes: Tensor, logits: Tensor) -> Tensor:
         """Codes [B, K] and their logits [B, K, size] -> the decoder's input, [B, 1, width]

@@ -53,7 +53,7 @@ class Voice(BaseModel):
     shape: tuple[PositiveInt, PositiveInt, Annotated[int, Field(gt=0, le=_MOST_SPEAKER_FRAMES)]]
 
     @model_validator(mode="after")
-    def _fills_its_shape(self) -> "Voice":
+    def _fills_its_shape(self) -> Voice:
         if math.prod(self.shape) != len(self.embeddings):
             raise ValueError(f"{len(self.embeddings)} numbers do not fill {list(self.shape)}")
         return self

@@ -34,7 +34,7 @@ class Upload:
     @classmethod
     async def save(
         cls, service: Service, pieces: AsyncIterator[bytes], stack: AsyncExitStack
-    ) -> "Upload":
+    ) -> Upload:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         upload = cls(service, Path(folder, "upload"))
         stack.callback(upload._over.set)

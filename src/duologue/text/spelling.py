@@ -88,7 +88,7 @@ def spell(word: str, before: str = "", after: str = "") -> tuple[str, str]:
 def spell_all(words: Sequence[str]) -> list[tuple[str, str]]:
     if "=" in words:  # a sum, so a hyphen is no range
         words = ["−" if word == "-" and index else word for index, word in enumerate(words)]
-    spelled = list(map(spell, words, ["", *words], [*words[1:], ""]))
+    spelled = list(map(spell, words, ["", *words], [*words[1:], ""], strict=False))
     text = " ".join(words)
     for number in _TELEPHONE.finditer(text):
         for index, group in enumerate(number[0].split(), text.count(" ", 0, number.start())):

@@ -93,7 +93,7 @@ def _samples(path: Path) -> Iterator[np.ndarray]:
 
 def _recordings(paths: list[Path], recipe: CodecRecipe, device: str) -> Iterator[Recording]:
     @functools.cache
-    def teacher() -> "SpeechEncoder":
+    def teacher() -> SpeechEncoder:
         from duologue.train.codec.teacher import SpeechEncoder  # slow, and often not needed
 
         return SpeechEncoder(recipe.teacher, ranks.own_device(device), recipe.bfloat16)
