@@ -143,11 +143,12 @@ class Recording:
         """Mono is often saved as stereo. As two sides, it would teach echoing, or silence."""
         if self.channels == 1 or self.split:
             return
-        products, one_is_silent = np.zeros((2, 2)), np.False_
+        products, one_is_silent = np.zeros((2, 2)), False
         with closing(self._channels()) as blocks:  # type: ignore[type-var]
             for count, pair in enumerate(map(np.array, blocks), 1):
                 products += pair @ pair.T
-                one_is_silent = products.diagonal().min() <= _SILENT * products.diagonal().max()
+                quieter, louder = sorted(products.diagonal().tolist())
+                one_is_silent = quieter <= _SILENT * louder
                 if count >= _COMPARED_BLOCKS and not one_is_silent:
                     break
         if abs(products[0, 1]) > _SAME_SOUND * np.sqrt(products.diagonal().prod()):
