@@ -125,6 +125,13 @@ def test_two_first_loads_at_once_leave_one_file(tmp_path, expected, monkeypatch)
     assert [path.suffix for path in files(tmp_path)] == [".safetensors"]
 
 
+def test_a_file_that_vanishes_from_the_cache_does_not_keep_weights_out(tmp_path, expected):
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "weights/.gone.part").symlink_to("nowhere")
+    np.testing.assert_equal(decoded(), expected)
+    assert len(list(tmp_path.glob("weights/*.safetensors"))) == 1
+
+
 def double(x):
     return 2 * x
 

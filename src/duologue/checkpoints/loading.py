@@ -142,8 +142,9 @@ def _keep(path: Path, packed: dict[str, Tensor]) -> None:
     # What a killed process left, and the weights of models that are no longer loaded.
     for pattern, seconds in ((".*", _ABANDONED_SECONDS), ("*.safetensors", _UNUSED_SECONDS)):
         for old in path.parent.glob(pattern):
-            if time.time() - old.stat().st_mtime > seconds:
-                old.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # another load has just moved it
+                if time.time() - old.stat().st_mtime > seconds:
+                    old.unlink()
     with replacing(path) as scratch:
         safetensors.torch.save_file(packed | {"checksum": _checksum(packed)}, scratch)
 
