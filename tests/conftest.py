@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 
 import duologue
@@ -14,6 +15,8 @@ from duologue.files import cache_folder
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # it is read when Triton is first imported
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "conversation.opus"
 SAMPLES = Path(__file__).parent / "samples"

@@ -251,3 +251,12 @@ def test_a_start_leaves_its_codec_only_when_asked(capsys):
     assert train("moved", "--steps 1 --start-from foreign --set new_codec=true") == 0
     moved, base = (duologue.load_lm(name).codec.model.fingerprint() for name in ("moved", "base"))
     assert moved == base
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_gpu_learns_what_a_cpu_does_and_resumes():
+    options = "--set bfloat16=false --set user_mask_share=0 --set depth_share=1 --steps"
+    assert train("on-cpu", f"{options} 6") == 0
+    for steps in (3, 6):
+        assert train("on-gpu", f"{options} {steps} --device cuda") == 0
+    assert_close(weights("on-gpu"), weights("on-cpu"), atol=2e-3, rtol=0.02)

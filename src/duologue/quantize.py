@@ -1,7 +1,9 @@
 """Turn a trainable model into a fast one by changing what runs under its layers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,6 +52,17 @@ class KernelAttention(Attention):
         return attention(queries, memory, _timeless(queries), self.heads, length, False)
 
 
+class TritonAttention(Attention):
+    def __init__(self, plain: Attention, kernel: Callable[..., Tensor]) -> None:
+        super().__init__(plain.heads, plain.kv_heads, plain.head_size, plain.context, plain.causal)
+        self.ring_bits, self._kernel = plain.ring_bits, kernel
+
+    def forward(self, qkv: Tensor, clock: Clock, ring: Ring | None) -> Tensor:
+        if ring is None:
+            return super().forward(qkv, clock, ring)
+        return self._kernel(qkv, ring, clock, self.heads, self.context)
+
+
 def _timeless(x: Tensor) -> Clock:
     return Clock(torch.zeros(len(x), dtype=torch.long), None)
 
@@ -91,32 +104,67 @@ def side_by_side(tensors: Iterable[Tensor], count: int, most_bytes: int) -> Iter
         used += tensor.nbytes + -tensor.nbytes % _LINE_BYTES
 
 
-def _use_kernels(model: nn.Module, layers: list[Linear], bits: int) -> None:
+def _fused_steps(layer: Linear, bits: int) -> dict[str, Any]:
+    """What a matrix kernel must know of its layer, apart from the weights."""
+    norm = layer.norm
+    return {
+        "inputs": layer.inputs,
+        "outputs": layer.outputs,
+        "bits": layer.stored_bits(bits),
+        "activation": layer.activation,
+        "bias": layer.bias,
+        "scale": layer.scale,
+        "norm_gain": norm.weight if norm else None,
+        "norm_shift": norm.bias if norm else None,
+        "norm_eps": norm.eps if norm else 0.0,
+    }
+
+
+def _swap_attention(model: nn.Module, faster: Callable[[Attention], Attention]) -> None:
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) is Attention:
+                setattr(module, name, faster(child))
+
+
+def _use_numba(model: nn.Module, layers: list[Linear], bits: int) -> None:
     if len({layer.weight.untyped_storage().data_ptr() for layer in layers}) > 1:
         size = sum(layer.weight.nbytes for layer in layers)
         copies = side_by_side((layer.weight for layer in layers), len(layers), size)
         for layer, copy in zip(layers, copies, strict=True):
             _set_weight(layer, copy)
     for layer in layers:
-        norm = layer.norm
-        layer.kernel = MatrixKernel(
-            layer.weight,
-            inputs=layer.inputs,
-            outputs=layer.outputs,
-            bits=layer.stored_bits(bits),
-            activation=layer.activation,
-            bias=layer.bias,
-            scale=layer.scale,
-            norm_gain=norm.weight if norm else None,
-            norm_shift=norm.bias if norm else None,
-            norm_eps=norm.eps if norm else 0.0,
-        )
-    for module in list(model.modules()):
+        layer.kernel = MatrixKernel(layer.weight, **_fused_steps(layer, bits))
+    for module in model.modules():
         if isinstance(module, Conv):
             module.join = join
-        for name, child in module.named_children():
-            if type(child) is Attention and child.head_size % LANES == 0:
-                setattr(module, name, KernelAttention(child))
+    _swap_attention(model, lambda a: a if a.head_size % LANES else KernelAttention(a))
+
+
+def _runs_triton(device: torch.device) -> bool:
+    """torch's CUDA builds bring it on Linux. It supports Ampere and later."""
+    if device.type != "cuda" or not find_spec("triton"):
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _use_triton(model: nn.Module, layers: list[Linear], bits: int, device: torch.device) -> None:
+    from duologue.kernels.cuda import attention, linear
+
+    for layer in layers:
+        kernel = linear.MatrixKernel(layer.weight.to(device), **_fused_steps(layer, bits))
+        layer.kernel = kernel
+        _set_weight(layer, kernel.weight)
+    _swap_attention(model, lambda plain: TritonAttention(plain, attention.attention))
+
+
+def _use_torch(layers: list[Linear], bits: int) -> None:
+    for layer in layers:
+        if (stored := layer.stored_bits(bits)) < 16:
+            layer.unpack = partial(unpack_weight, layer, bits)
+        else:
+            weight = unpack_weight(layer, bits, layer.weight)
+            _set_weight(layer, weight.half() if stored == 16 else weight)
 
 
 def quantize_(
@@ -124,8 +172,8 @@ def quantize_(
 ) -> None:
     """Pack the `Linear` weights that are not packed yet, and move the model for good.
 
-    A CPU gets the kernels. Other devices, or `kernels=False`, get plain torch: float weights at
-    32 and 16 bits, and weights unpacked for each call at 8 and 4.
+    A CPU and a GPU with Triton get kernels. Other devices, or `kernels=False`, get plain torch:
+    float weights at 32 and 16 bits, and weights unpacked for each call at 8 and 4.
     """
     check_bits(bits)
     model.requires_grad_(False).eval()
@@ -136,13 +184,11 @@ def quantize_(
     for module in model.modules():
         if isinstance(module, Attention):
             module.ring_bits = max(bits, 16)
-    if kernels and torch.device(device).type == "cpu":
-        _use_kernels(model, layers, bits)
-        return
-    for layer in layers:
-        if (stored := layer.stored_bits(bits)) < 16:
-            layer.unpack = partial(unpack_weight, layer, bits)
-        else:
-            weight = unpack_weight(layer, bits, layer.weight)
-            _set_weight(layer, weight.half() if stored == 16 else weight)
+    device = torch.device(device)
+    if kernels and _runs_triton(device):
+        _use_triton(model, layers, bits, device)
+    elif kernels and device.type == "cpu":
+        _use_numba(model, layers, bits)
+    else:
+        _use_torch(layers, bits)
     model.to(device)

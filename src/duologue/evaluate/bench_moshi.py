@@ -19,11 +19,12 @@ from duologue.evaluate.llama_cpp import llama_cpp_step_seconds
 from duologue.evaluate.report import Report, Row
 from duologue.kernels import packing
 from duologue.layers.linear import Linear
+from duologue.models.mimi import Mimi, MimiConfig
 from duologue.models.moshi import RQTransformer
 from duologue.quantize import quantize_
 from duologue.runtime import rows as state_rows
 from duologue.runtime.batch import Batch, Request, RowSettings
-from duologue.runtime.codec import load_codec
+from duologue.runtime.codec import Codec, CodecStream
 from duologue.runtime.generator import Generator
 from duologue.runtime.precision import VOICE_FRAMES, cost, read_bandwidth
 from duologue.runtime.sampling import Sampling
@@ -46,7 +47,7 @@ SHAPES = {
         conditioners={"voice": {"type": "tensor", "tensor": {"dim": 512}}}, **_SMALL,
     ),
 }  # fmt: skip
-_STEPS = 25
+_STEPS = 30
 
 
 def _random_model(settings: KyutaiConfig, bits: int, device: str) -> RQTransformer:
@@ -85,21 +86,48 @@ def _stepper(
     return lambda: batch.step(requests)
 
 
-def _upstream(device: str) -> float:
+def _coder(settings: KyutaiConfig, codec: Codec, size: int) -> Callable[[], None]:
+    stream, silence = CodecStream(codec, size), np.zeros((size, FRAME_SAMPLES), np.float32)
+    codes = np.zeros((size, settings.spoken_codebooks, 1), np.int64)
+
+    def code() -> None:
+        if settings.heard_codebooks:
+            stream.encode_rows(silence)
+        if settings.spoken_codebooks:
+            stream.decode_rows(codes)
+
+    return code
+
+
+def _timed(step: Callable[[], object], code: Callable[[], object], rounds: int) -> dict[str, float]:
+    """The first rounds compile and record."""
+    timed = [(seconds_taken(step), seconds_taken(code)) for _ in range(rounds)]
+    step_ms, codec_ms = (1e3 * np.median(timed[rounds // 3 :], 0)).tolist()
+    return {"step ms": step_ms, "with Mimi ms": step_ms + codec_ms}
+
+
+@torch.no_grad()
+def _upstream(device: str) -> dict[str, float]:
+    """On a GPU it compiles, and replays CUDA graphs, as it does by default."""
     os.environ.setdefault("NO_TORCH_COMPILE", "1" if device == "cpu" else "")
     from moshi.models import LMGen, loaders
 
-    model = loaders.get_moshi_lm(None, device="meta").to_empty(device=device).requires_grad_(False)
+    model = loaders.get_moshi_lm(None, device="meta").to_empty(device=device)
     for parameter in model.parameters():
         parameter.fill_(1e-3)
-    generator, codes = LMGen(model), torch.zeros(1, 8, 1, dtype=torch.long, device=device)
+    generator, mimi = LMGen(model), loaders.get_mimi(None, device=device)
+    codes, silence = (
+        torch.zeros(1, 8, 1, dtype=torch.long, device=device),
+        torch.zeros(1, 1, FRAME_SAMPLES),
+    )
 
     def step() -> None:
         if (tokens := generator.step(codes)) is not None:
             tokens.cpu()
 
-    with generator.streaming(1):
-        return float(np.median([seconds_taken(step) for _ in range(6)][2:]))
+    with generator.streaming(1), mimi.streaming(1):
+        rounds = 6 if device == "cpu" else _STEPS
+        return _timed(step, lambda: mimi.decode(mimi.encode(silence.to(device))).cpu(), rounds)
 
 
 def bench_moshi(
@@ -114,33 +142,18 @@ def bench_moshi(
     settings = SHAPES[shape]
     context = min(context or settings.context, settings.context)
     model, steps = _random_model(settings, bits, device), settings.spoken_codebooks
-    stream = load_codec(codebooks=max(steps, settings.heard_codebooks), device=device).stream()
-    silence, codes = np.zeros(FRAME_SAMPLES, np.float32), np.zeros((steps, 1), np.int64)
-
-    def codec() -> None:
-        if settings.heard_codebooks:
-            stream.encode(silence)
-        if steps:
-            stream.decode(codes)
-
+    mimi = Mimi(MimiConfig(codebooks=max(steps, settings.heard_codebooks)))
+    quantize_(mimi, 16, device)
     shortened = dataclasses.replace(settings, context=context)
     shapes = skeleton(lambda: RQTransformer(model_config(shortened)))
     rows: list[Row] = []
     for size in sizes:
         step = _stepper(model, steps, size, context, cache_bits)
-        timed = [(seconds_taken(step), seconds_taken(codec)) for _ in range(_STEPS)]
-        step_seconds, codec_seconds = np.median(timed[2:], 0).tolist()
-        row: Row = {
-            "system": "duologue",
-            "rows": size,
-            "context": context,
-            "step ms": 1e3 * step_seconds,
-        }
-        if size == 1:
-            row["with Mimi ms"] = 1e3 * (step_seconds + codec_seconds)
+        row: Row = {"system": "duologue", "rows": size, "context": context}
+        row |= (timed := _timed(step, _coder(settings, Codec(mimi), size), _STEPS))
         if size == 1 and device == "cpu":
             row["resident GB"] = psutil.Process().memory_info().rss / 1e9
-            moved = cost(shapes, steps, bits, cache_bits).frame_bytes / step_seconds
+            moved = cost(shapes, steps, bits, cache_bits).frame_bytes / timed["step ms"] * 1e3
             row["GB/s"], row["read bandwidth GB/s"] = moved / 1e9, read_bandwidth() / 1e9
         rows.append(row)
         del step
@@ -161,9 +174,6 @@ def bench_moshi(
             "step ms": 1e3 * llama_cpp_step_seconds(temporal, settings.text_card),
         }
     if peers and shape == "moshi":
-        others["moshi, bfloat16"] = lambda: {
-            "context": temporal.context,
-            "step ms": 1e3 * _upstream(device),
-        }
+        others["moshi, bfloat16"] = lambda: {"context": temporal.context, **_upstream(device)}
     rows += [{"system": name, "rows": 1, **row} for name, row in installed(others).items()]
     return Report(f"{shape}, {bits} bits, {cache_bits}-bit cache", rows)

@@ -30,10 +30,10 @@ SIGNS = [1 - 2 * (0x9E37_79B9_7F4A_7C15 >> bit & 1) for bit in range(GROUP)]  # 
 
 
 @functools.cache
-def rotation() -> Tensor:
+def rotation(device: str | torch.device = "cpu") -> Tensor:
     """[GROUP, GROUP]; a group `x` becomes `x @ rotation()`."""
     hadamard = [[(-1) ** (i & j).bit_count() for j in range(GROUP)] for i in range(GROUP)]
-    return torch.tensor(SIGNS)[:, None] * torch.tensor(hadamard) / GROUP**0.5
+    return (torch.tensor(SIGNS)[:, None] * torch.tensor(hadamard) / GROUP**0.5).to(device)
 
 
 def group_bytes(bits: int) -> int:
@@ -91,15 +91,21 @@ def unpack(packed: Tensor, outputs: int, inputs: int, bits: int) -> Tensor:
     if bits >= 16:
         panels = packed.view(_FLOATS[bits]).unflatten(1, (inputs, -1))
         return panels.transpose(1, 2).flatten(0, 1)[:outputs].float()
+    levels, step, lowest = levels_of(packed, bits)
+    groups = (lowest.float() + levels * step.float()) @ rotation(packed.device).T
+    return groups.flatten(1)[:outputs, :inputs]
+
+
+def levels_of(packed: Tensor, bits: int) -> Rounded:
+    """8-bit or 4-bit panels -> [padded outputs, groups, ...]"""
     blocks = packed.unflatten(1, (-1, group_bytes(bits)))
-    step, lowest = blocks[..., :GROUP_HEADER_BYTES].view(torch.float16).float().chunk(2, -1)
+    step, lowest = blocks[..., :GROUP_HEADER_BYTES].view(torch.float16)[..., None].chunk(2, 2)
     levels = (
         blocks[..., GROUP_HEADER_BYTES:].unflatten(-1, (-1, PANEL, 4)).transpose(2, 3).flatten(3)
     )
     if bits == 4:
         levels = torch.cat([levels & 15, levels >> 4], -1)
-    groups = (lowest[..., None] + levels * step[..., None]) @ rotation().T.to(packed.device)
-    return groups.transpose(1, 2).flatten(2).flatten(0, 1)[:outputs, :inputs]
+    return Rounded(*(part.transpose(1, 2).flatten(0, 1) for part in (levels, step, lowest)))
 
 
 def gated_order(outputs: int) -> Tensor:

@@ -93,7 +93,7 @@ class Batch:
         )
         per_row: dict[str, Any] = {name: t for name, t in self._inputs.items() if name != "live"}
         self._step = Step(**per_row, first=first, rest=rest, added=added, memory=memory)
-        self._replay = captured(self.advance) if self._device.type == "cuda" else None
+        self._replay = captured(self.advance, self._device) if self._device.type == "cuda" else None
 
     def advance(self, count: int | None = None) -> Made:
         """All of a step's work on the device, for every row or for the first `count`."""

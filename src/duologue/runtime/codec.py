@@ -14,6 +14,7 @@ from duologue.checkpoints.mimi import PUBLISHED, load_mimi
 from duologue.errors import DuologueError
 from duologue.files import StrPath
 from duologue.models.mimi import Mimi
+from duologue.runtime.graph import Replayed, graph_rows
 from duologue.runtime.inference import inference
 from duologue.runtime.together import Row, Steps, Work, advance, run_alone
 
@@ -24,7 +25,7 @@ CHUNK_FRAMES = 24
 class CodecStream:
     """One conversation's encoder and decoder. The two are independent of each other."""
 
-    def __init__(self, codec: "Codec", rows: int = 1) -> None:
+    def __init__(self, codec: Codec, rows: int = 1) -> None:
         self._codec, self._rows = codec, rows
         self._framer = Framer()
 
@@ -69,6 +70,17 @@ class Codec:
         self.model = model
         self.codebooks = model.config.codebooks
         self.device = model.semantic.vectors.device
+        on_gpu = self.device.type == "cuda"
+        self._encode_frame = Replayed(model.encode) if on_gpu else model.encode
+        self._decode_frame = Replayed(model.decode) if on_gpu else model.decode
+
+    def prepare(self, streams: int, codebooks: int) -> None:
+        """On a GPU, record the graphs for up to so many streams, so that no frame waits for one."""
+        if self.device.type == "cuda":
+            for size in sorted({graph_rows(count + 1) for count in range(streams)}):
+                stream = CodecStream(self, size)
+                codes = stream.encode_rows(np.zeros((size, FRAME_SAMPLES), np.float32))
+                stream.decode_rows(codes[:, :codebooks])
 
     def stream(self) -> CodecStream:
         return CodecStream(self)
@@ -103,9 +115,10 @@ class Codec:
         rows, audio = _gathered(items)
         frames, step = audio.shape[1] // FRAME_SAMPLES, max(1, CHUNK_FRAMES // len(audio))
         codes = np.empty((len(audio), self.codebooks, frames), np.int64)
+        encode = self._encode_frame if frames == 1 else self.model.encode
         for first in range(0, frames, step):
             piece = audio[:, first * FRAME_SAMPLES : (first + step) * FRAME_SAMPLES]
-            made = advance(self.model.encode, torch.from_numpy(piece).to(self.device), rows)
+            made = advance(encode, torch.from_numpy(piece).to(self.device), rows)
             codes[..., first : first + step] = made.cpu().numpy()
         return np.split(codes, len(rows))
 
@@ -114,9 +127,10 @@ class Codec:
         rows, codes = _gathered(items)
         frames, step = codes.shape[2], max(1, CHUNK_FRAMES // len(codes))
         audio = np.empty((len(codes), frames * FRAME_SAMPLES), np.float32)
+        decode = self._decode_frame if frames == 1 else self.model.decode
         for first in range(0, frames, step):
             piece = torch.from_numpy(codes[..., first : first + step]).to(self.device)
-            made = advance(self.model.decode, piece, rows)
+            made = advance(decode, piece, rows)
             audio[:, first * FRAME_SAMPLES : (first + step) * FRAME_SAMPLES] = made.cpu().numpy()
         return np.split(audio, len(rows))
 

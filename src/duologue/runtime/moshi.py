@@ -79,10 +79,15 @@ class Moshi:
     def __init__(self, lm: LanguageModel, system_prompt: str | None, voice: StrPath | None) -> None:
         self.lm, self.system_prompt, self.voice = lm, system_prompt, voice
         self._shared: LmBatch | None = None
+        self._prepare(1)
+
+    def _prepare(self, callers: int) -> None:
+        self.lm.codec.prepare(callers, self.lm.settings.spoken_codebooks)
 
     def share(self, callers: int) -> None:
         """Sessions without guidance now take rows of one batch, so there can be only so many."""
         self._shared = self.lm.batch(callers, pins=self.lm.settings.model_type == "personaplex")
+        self._prepare(callers)
 
     def session(
         self,

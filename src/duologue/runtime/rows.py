@@ -24,11 +24,12 @@ def mapped(change: Callable[[Tensor], Tensor], state: Any) -> Any:
     return state._make(parts) if hasattr(state, "_make") else parts
 
 
-def commit(state: Any, updated: Any, live: Tensor) -> None:
-    """Take `updated` for the rows that are `live`, [B]. The others stay as they were."""
+def commit(state: Any, updated: Any, live: Tensor | None = None) -> None:
+    """Take `updated` for all rows, or for those that are `live`, [B]."""
     for old, new in zip(leaves(state), leaves(updated), strict=True):
         if new is not old:  # rings are written in place, where a paused row cannot see it
-            old.copy_(torch.where(live.view(-1, *[1] * (old.ndim - 1)), new, old))
+            per_row = (-1, *[1] * (old.ndim - 1))
+            old.copy_(new if live is None else torch.where(live.view(per_row), new, old))
 
 
 def reset(state: Any, row: int | slice) -> None:

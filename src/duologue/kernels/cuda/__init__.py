@@ -1,0 +1,1 @@
+"""Triton kernels under `Linear` and attention, for NVIDIA GPUs."""
