@@ -116,10 +116,8 @@ def _upstream(device: str) -> dict[str, float]:
     for parameter in model.parameters():
         parameter.fill_(1e-3)
     generator, mimi = LMGen(model), loaders.get_mimi(None, device=device)
-    codes, silence = (
-        torch.zeros(1, 8, 1, dtype=torch.long, device=device),
-        torch.zeros(1, 1, FRAME_SAMPLES),
-    )
+    codes = torch.zeros(1, 8, 1, dtype=torch.long, device=device)
+    silence = torch.zeros(1, 1, FRAME_SAMPLES)
 
     def step() -> None:
         if (tokens := generator.step(codes)) is not None:

@@ -57,10 +57,8 @@ def _store(
     ring = row * KV_HEADS + head
     at, scale = (ring * SLOTS + slot) * SIZE + d, ring * 2 * SLOTS + slot
     key = x + (step * (HEADS + 2 * KV_HEADS) + HEADS + head) * SIZE
-    turned, value = (
-        _rotated(key, turns, step, d, SIZE),
-        tl.load(key + KV_HEADS * SIZE + d, d < SIZE, 0.0),
-    )
+    turned = _rotated(key, turns, step, d, SIZE)
+    value = tl.load(key + KV_HEADS * SIZE + d, d < SIZE, 0.0)
     _put(keys + at, None if scales is None else scales + scale, turned, d < SIZE)
     _put(values + at, None if scales is None else scales + scale + SLOTS, value, d < SIZE)
 
