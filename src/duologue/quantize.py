@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from duologue.errors import DuologueError
 from duologue.kernels import packing
 from duologue.kernels.attention import attention, new_ring
 from duologue.kernels.emit import LANES
+from duologue.kernels.fused import FusedSteps
 from duologue.kernels.join import join
 from duologue.kernels.linear import MatrixKernel
 from duologue.layers.attention import Attention, Clock, Ring
@@ -23,11 +23,13 @@ BITS = (32, 16, 8, 4)
 _LINE_BYTES = 64
 
 
-class KernelAttention(Attention):
+class _InPlaceOf(Attention):
     def __init__(self, plain: Attention) -> None:
         super().__init__(plain.heads, plain.kv_heads, plain.head_size, plain.context, plain.causal)
         self.ring_bits = plain.ring_bits
 
+
+class KernelAttention(_InPlaceOf):
     def new_ring(
         self, batch: int, slots: int, device: torch.device, bits: int | None = None
     ) -> Ring:
@@ -52,10 +54,10 @@ class KernelAttention(Attention):
         return attention(queries, memory, _timeless(queries), self.heads, length, False)
 
 
-class TritonAttention(Attention):
+class TritonAttention(_InPlaceOf):
     def __init__(self, plain: Attention, kernel: Callable[..., Tensor]) -> None:
-        super().__init__(plain.heads, plain.kv_heads, plain.head_size, plain.context, plain.causal)
-        self.ring_bits, self._kernel = plain.ring_bits, kernel
+        super().__init__(plain)
+        self._kernel = kernel
 
     def forward(self, qkv: Tensor, clock: Clock, ring: Ring | None) -> Tensor:
         if ring is None:
@@ -104,20 +106,19 @@ def side_by_side(tensors: Iterable[Tensor], count: int, most_bytes: int) -> Iter
         used += tensor.nbytes + -tensor.nbytes % _LINE_BYTES
 
 
-def _fused_steps(layer: Linear, bits: int) -> dict[str, Any]:
-    """What a matrix kernel must know of its layer, apart from the weights."""
+def _fused_steps(layer: Linear, bits: int) -> FusedSteps:
     norm = layer.norm
-    return {
-        "inputs": layer.inputs,
-        "outputs": layer.outputs,
-        "bits": layer.stored_bits(bits),
-        "activation": layer.activation,
-        "bias": layer.bias,
-        "scale": layer.scale,
-        "norm_gain": norm.weight if norm else None,
-        "norm_shift": norm.bias if norm else None,
-        "norm_eps": norm.eps if norm else 0.0,
-    }
+    return FusedSteps(
+        inputs=layer.inputs,
+        outputs=layer.outputs,
+        bits=layer.stored_bits(bits),
+        activation=layer.activation,
+        bias=layer.bias,
+        scale=layer.scale,
+        norm_gain=norm.weight if norm else None,
+        norm_shift=norm.bias if norm else None,
+        norm_eps=norm.eps if norm else 0.0,
+    )
 
 
 def _swap_attention(model: nn.Module, faster: Callable[[Attention], Attention]) -> None:
@@ -134,7 +135,7 @@ def _use_numba(model: nn.Module, layers: list[Linear], bits: int) -> None:
         for layer, copy in zip(layers, copies, strict=True):
             _set_weight(layer, copy)
     for layer in layers:
-        layer.kernel = MatrixKernel(layer.weight, **_fused_steps(layer, bits))
+        layer.kernel = MatrixKernel(layer.weight, _fused_steps(layer, bits))
     for module in model.modules():
         if isinstance(module, Conv):
             module.join = join
@@ -152,7 +153,7 @@ def _use_triton(model: nn.Module, layers: list[Linear], bits: int, device: torch
     from duologue.kernels.cuda import attention, linear
 
     for layer in layers:
-        kernel = linear.MatrixKernel(layer.weight.to(device), **_fused_steps(layer, bits))
+        kernel = linear.MatrixKernel(layer.weight.to(device), _fused_steps(layer, bits))
         layer.kernel = kernel
         _set_weight(layer, kernel.weight)
     _swap_attention(model, lambda plain: TritonAttention(plain, attention.attention))

@@ -11,6 +11,7 @@ from torch import Tensor
 from duologue.kernels import packing
 from duologue.kernels import vector as v
 from duologue.kernels.emit import FLOATS, LANES, Emitter, instruction
+from duologue.kernels.fused import FusedSteps
 from duologue.kernels.packing import GROUP, PANEL
 from duologue.kernels.pool import parallel, shared_pool, thread_count
 from duologue.kernels.products import (
@@ -229,21 +230,8 @@ def _linear(
 class MatrixKernel:
     """A packed matrix, and the float32 vectors that are applied around its product."""
 
-    def __init__(
-        self,
-        packed: Tensor,
-        *,
-        inputs: int,
-        outputs: int,
-        bits: int,
-        activation: str | None,
-        bias: Tensor | None,
-        scale: Tensor | None,
-        norm_gain: Tensor | None,
-        norm_shift: Tensor | None,
-        norm_eps: float,
-    ) -> None:
-        """`outputs` counts what comes out: half the rows of a gated matrix."""
+    def __init__(self, packed: Tensor, fused: FusedSteps) -> None:
+        inputs, outputs, bits, activation, bias, scale, norm_gain, norm_shift, norm_eps = fused
         rows = len(packing.gated_order(2 * outputs)) if activation == "gated_silu" else outputs
         width, size = packing.panel_width(rows, bits), packing.panel_bytes(rows, inputs, bits)
         if packed.shape != (-(-rows // width), size) or not packed.is_contiguous():

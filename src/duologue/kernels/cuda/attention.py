@@ -12,7 +12,7 @@ from torch import Tensor
 
 _PROGRAMS = 1024  # enough to fill a large GPU
 _LEAST_SLOTS = 128  # for each program
-_BLOCK_SLOTS, _WARPS = 32, 4
+_BLOCK_SLOTS = 32
 
 
 @triton.jit
@@ -154,9 +154,8 @@ def attention(x: Tensor, ring: Any, clock: Any, heads: int, context: int) -> Ten
     with torch.cuda.device_of(x):
         _store[batch * steps, kv_heads](*given, steps, *shape, num_warps=1)
         _attend[batch * steps, heads, parts](
-            *given, pinned_turns, mixed, totals, steps, parts, *shape, context, _BLOCK_SLOTS,
-            num_warps=_WARPS,
-        )  # fmt: skip
+            *given, pinned_turns, mixed, totals, steps, parts, *shape, context, _BLOCK_SLOTS
+        )
         if parts > 1:
             _join[(queries,)](mixed, totals, out, parts, size, padded, triton.next_power_of_2(most))
     return out

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from duologue.kernels import packing
+from duologue.kernels.fused import FusedSteps
 
 _GROUP = tl.constexpr(packing.GROUP)
 
@@ -131,7 +132,7 @@ class _Tile(NamedTuple):
     num_stages: int
 
 
-def _tile(count: int, rows: int, span: int, bits: int) -> _Tile:
+def _tile(count: int, span: int, bits: int) -> _Tile:
     """Few shapes, since each is compiled when first used."""
     longest = max(packing.GROUP, triton.next_power_of_2(span))
     if count == 1:
@@ -146,21 +147,9 @@ def _tile(count: int, rows: int, span: int, bits: int) -> _Tile:
 class MatrixKernel:
     """A matrix on the GPU, and the float32 vectors that are applied around its product."""
 
-    def __init__(
-        self,
-        packed: Tensor,
-        *,
-        inputs: int,
-        outputs: int,
-        bits: int,
-        activation: str | None,
-        bias: Tensor | None,
-        scale: Tensor | None,
-        norm_gain: Tensor | None,
-        norm_shift: Tensor | None,
-        norm_eps: float,
-    ) -> None:
+    def __init__(self, packed: Tensor, fused: FusedSteps) -> None:
         """`packed` is in the format of `packing`, on the GPU, and is not kept."""
+        inputs, outputs, bits, activation, bias, scale, norm_gain, norm_shift, norm_eps = fused
         self._inputs, self._outputs, self._bits, self._eps = inputs, outputs, bits, norm_eps
         self._activation, self._halves = activation, 2 if bits == 4 else 1
         self._step = self._lowest = self._rotation = None
@@ -214,7 +203,7 @@ class MatrixKernel:
             return out
         x, peaks, gain = x if x.stride(2) == 1 else x.contiguous(), None, self._gain
         rows, span = self.weight.shape
-        tile = _tile(count, rows, span, self._bits)
+        tile = _tile(count, span, self._bits)
         as_it_is = self._bits == 32 and gain is None
         with torch.cuda.device_of(x):
             if not (as_it_is or (count == 1 and self._bits >= 16 and self._shift is None)):
